@@ -1,0 +1,160 @@
+"""Turns values as people and frameworks give them into plain ones, or says why it can't."""
+
+from __future__ import annotations
+
+import difflib
+import numbers
+import re
+import reprlib
+import warnings
+from collections.abc import Collection, Iterable, Mapping
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+from megasamplers.errors import SamplerConfigError
+
+MAX_SAMPLES = 2**62
+MAX_GLOBAL_BATCH = 2**24
+MAX_DEPTH = 64
+MAX_BYTES = 16 * 2**20
+
+_MAX_EXPONENT = 400  # Past any float. "1e999999999" must be refused before it is turned into an integer.
+_FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+def shown(value: Any) -> str:
+    """A repr short enough for an error message."""
+    if isinstance(value, int) and value.bit_length() > 128:
+        return f"<a number of {value.bit_length()} bits>"
+    return repr(value) if isinstance(value, str) and len(value) < 200 else reprlib.repr(value)
+
+
+def number(name: str, value: Any) -> Decimal:
+    """The finite number that `value` spells. A float counts as its shortest decimal form, so 0.1 is one tenth."""
+    plain = value.item() if getattr(value, "ndim", None) == 0 else value
+    try:
+        if isinstance(plain, bool) or not isinstance(plain, str | numbers.Real | Decimal):
+            raise InvalidOperation
+        if isinstance(plain, int) and plain.bit_length() > 4 * _MAX_EXPONENT:
+            raise OverflowError
+        result = Decimal(plain if isinstance(plain, str | int | Decimal) else repr(float(plain)))
+        if not result.is_finite():
+            raise InvalidOperation
+        if abs(result.adjusted()) > _MAX_EXPONENT or len(result.as_tuple().digits) > _MAX_EXPONENT:
+            raise OverflowError
+    except InvalidOperation:
+        raise SamplerConfigError(f"{name}={shown(value)} is not a number. Write it like 1000, 1_000 or 1e3.") from None
+    except OverflowError:
+        raise SamplerConfigError(f"{name}={shown(value)} is out of range. Check it for a typo.") from None
+    return result
+
+
+def whole(name: str, value: Any, minimum: int = 0, maximum: int = MAX_SAMPLES) -> int:
+    """An integer within limits, from 1000, 1e3, "1_000", a NumPy scalar or a 0-d tensor."""
+    result = value
+    if type(value) is not int:
+        exact = number(name, value)
+        if exact != exact.to_integral_value():
+            raise SamplerConfigError(f"{name}={shown(value)} is not a whole number.")
+        result = int(exact)
+        if abs(result) > 2**24 and str(getattr(value, "dtype", "")).endswith("float32"):
+            warnings.warn(f"{name}={result} came as a float32, which rounds numbers above 2^24.", stacklevel=2)
+    if result < minimum:
+        raise SamplerConfigError(f"{name}={shown(result)} is too small. It must be at least {minimum}.")
+    if result > maximum:
+        raise SamplerConfigError(f"{name}={shown(result)} is too large. The limit is {_power(maximum)}.")
+    return int(result)
+
+
+def optional_whole(name: str, value: Any, minimum: int = 0, maximum: int = MAX_SAMPLES) -> int | None:
+    return None if value is None else whole(name, value, minimum, maximum)
+
+
+def _power(limit: int) -> str:
+    return f"{limit} (2^{limit.bit_length() - 1})" if limit > 2**16 and limit.bit_count() == 1 else str(limit)
+
+
+def flag(name: str, value: Any) -> bool:
+    """A boolean. The string "false" is truthy to Python, so it has to be read."""
+    word = str(value.item() if getattr(value, "ndim", None) == 0 else shown(value)).strip("' ").lower()
+    if word not in _FLAGS:
+        raise SamplerConfigError(f"{name}={shown(value)} must be true or false.")
+    return _FLAGS[word]
+
+
+def choice(name: str, value: Any, options: Collection[str]) -> str:
+    """One of `options`, whatever its case, stray spaces or hyphens."""
+    word = re.sub(r"[\s-]+", "_", value.strip().lower()) if isinstance(value, str) else ""
+    if word not in options:
+        raise SamplerConfigError(
+            f"{name}={shown(value)} is not known.{suggestion(word, options)} The choices are {', '.join(options)}."
+        )
+    return word
+
+
+def suggestion(word: str, options: Iterable[str]) -> str:
+    """A sentence that offers the option nearest to a mistyped word, if any is near."""
+    nearest = difflib.get_close_matches(word[:100].strip().lower(), list(options), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def listed(name: str, value: Any) -> list[Any]:
+    """A list, from any sequence or from text such as "[4, 4, 100]", "4 4 100" or "[[0, 8], [16, 24]]"."""
+    if isinstance(value, str):
+        return _split(name, value)
+    if isinstance(value, Mapping | bytes) or not isinstance(value, Iterable) or getattr(value, "ndim", None) == 0:
+        raise SamplerConfigError(f"{name}={shown(value)} must be a list.")
+    if isinstance(value, range) and value[MAX_BYTES:]:
+        raise SamplerConfigError(f"{name}={value} has more than {MAX_BYTES} entries.")
+    return list(value)
+
+
+def _split(name: str, text: str) -> list[Any]:
+    if len(text) > MAX_BYTES:
+        raise SamplerConfigError(f"{name} is longer than the limit of 16 MiB.")
+    lists: list[list[Any]] = [[]]
+    for token in re.findall(r"""[\[\]()]|"[^"]*"|'[^']*'|[^\s,\[\]()]+""", text):
+        if token in ("[", "("):
+            lists.append([])
+            if len(lists) > MAX_DEPTH:
+                raise SamplerConfigError(f"{name} is nested deeper than the limit of {MAX_DEPTH} levels.")
+        elif token not in ("]", ")"):
+            lists[-1].append(token.strip("\"'"))
+        elif len(lists) > 1:
+            closed = lists.pop()
+            lists[-1].append(closed)
+        else:
+            lists.clear()
+            break
+    if len(lists) != 1:
+        raise SamplerConfigError(f"{name}={shown(text)} has brackets that don't match.")
+    (items,) = lists
+    return items[0] if len(items) == 1 and isinstance(items[0], list) else items
+
+
+def pairs(name: str, value: Any) -> list[list[Any]]:
+    """A list of two-item lists."""
+    result = [listed(f"{name}[{i}]", item) for i, item in enumerate(listed(name, value))]
+    for i, item in enumerate(result):
+        if len(item) != 2:
+            raise SamplerConfigError(f"{name}[{i}]={shown(item)} must be a pair of two values.")
+    return result
+
+
+def check_size(name: str, tree: Any) -> None:
+    """Refuses nested dicts and lists past the limits, including those that hold themselves or blow up by aliases."""
+    size, level = 0, [tree]
+    for _ in range(MAX_DEPTH + 1):
+        below: list[Any] = []
+        for node in level:
+            if isinstance(node, dict | list | tuple):
+                size += 2 * len(node)
+                below += [*node, *node.values()] if isinstance(node, dict) else node
+            elif isinstance(node, str):
+                size += len(node)
+            if size > MAX_BYTES:
+                raise SamplerConfigError(f"{name} is larger than the limit of 16 MiB.")
+        level = [node for node in below if isinstance(node, dict | list | tuple | str)]
+        if not level:
+            return
+    raise SamplerConfigError(f"{name} is nested deeper than the limit of {MAX_DEPTH} levels.")

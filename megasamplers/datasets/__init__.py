@@ -1,0 +1,1 @@
+"""Dataset wrappers and synthetic data."""

@@ -1,0 +1,1 @@
+"""Loaders: what turns a sampler and a dataset into batches."""

@@ -1,0 +1,1 @@
+"""The engine: steps, rank layouts, passes and state."""
