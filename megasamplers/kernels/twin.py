@@ -1,0 +1,73 @@
+"""The definition of each kernel, in NumPy and torch. The C accelerator must give the same output."""
+
+from __future__ import annotations
+
+import numpy as np
+
+_ROUNDS = 12
+_FROZEN_RANDPERM = [4, 1, 7, 5, 3, 9, 0, 8, 6, 2]  # Ten entries, seed 0.
+
+
+def randperm(size: int, seed: int) -> np.ndarray:
+    """`torch.randperm(size)` from a CPU generator with that seed."""
+    import torch
+
+    def draw(size: int, seed: int) -> np.ndarray:
+        generator = torch.Generator("cpu").manual_seed(seed)
+        dtype = torch.int32 if size < 2**31 else torch.int64
+        return torch.randperm(size, generator=generator, dtype=dtype, device="cpu").numpy()
+
+    if draw(10, 0).tolist() != _FROZEN_RANDPERM:
+        raise RuntimeError(
+            f"torch {torch.__version__} has changed torch.randperm, so it would give another sample order. "
+            "Reinstall megasamplers with a C compiler at hand: its accelerator keeps the original order."
+        )
+    return draw(size, seed)
+
+
+def _scramble(half: np.ndarray, keys: np.ndarray, round_: int) -> np.ndarray:
+    low, high = keys.astype(np.uint32), (keys >> np.uint64(32)).astype(np.uint32)
+    word = (half.astype(np.uint32) ^ (low + np.uint32(round_ * 0x9E3779B9 % 2**32))) * np.uint32(0x85EBCA6B)
+    word = ((word ^ (word >> 16)) + high) * np.uint32(0x7FEB352D)
+    word = (word ^ (word >> 15)) * np.uint32(0x846CA68B)
+    return (word ^ (word >> 16)).astype(np.int64)
+
+
+def feistel(values: np.ndarray, size: int, keys: np.ndarray, inverse: bool = False) -> np.ndarray:
+    """A keyed permutation of range(size), applied to each value.
+
+    A value is a row and a column of a near-square grid. Each round shifts one by a hash of the other, which can be
+    undone. A result in the grid's few spare cells is encrypted again until it is below `size`. Shifts are sums and
+    not XORs so that any number of rows works, and so that odd permutations occur as often as even ones.
+    """
+    bits = ((size - 1).bit_length() + 1) // 2
+    rows, mask = ((size - 1) >> bits) + 1, (1 << bits) - 1
+    sign = -1 if inverse else 1
+    result, pending = values.copy(), np.arange(len(values))
+    while len(pending):
+        own_keys = keys if len(keys) == 1 else keys[pending]
+        row, column = result[pending] >> bits, result[pending] & mask
+        for round_ in range(_ROUNDS)[::sign]:
+            if round_ % 2 == 0:
+                row = (row + sign * (_scramble(column, own_keys, round_) * rows >> 32)) % rows
+            else:
+                column = (column + sign * _scramble(row, own_keys, round_)) & mask
+        result[pending] = row << bits | column
+        pending = pending[result[pending] >= size]
+    return result
+
+
+def cut_batches(lengths: np.ndarray, max_tokens: int, max_sentences: int, multiple: int) -> np.ndarray:
+    """Where each batch ends, when each takes the longest run whose count times longest length fits the limits.
+
+    A run of more than `multiple` is rounded down to a multiple. A sample that is too long by itself goes alone.
+    """
+    most_beside = np.minimum(max_tokens // np.maximum(lengths, 1), max_sentences).tolist()
+    ends, start = [], 0
+    while start < len(lengths):
+        count, room = 0, len(lengths) - start
+        while count < room and count < (room := min(room, most_beside[start + count])):
+            count += 1
+        start += count - count % multiple if count > multiple else max(count, 1)
+        ends.append(start)
+    return np.array(ends, dtype=np.int64)
