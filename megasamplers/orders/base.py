@@ -1,0 +1,142 @@
+"""What every order shares."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from megasamplers._values import MAX_SAMPLES, shown, whole
+from megasamplers.errors import SamplerConfigError, StateMismatchError
+
+
+class Order(abc.ABC):
+    """An endless, immutable stream of sample indices, epoch after epoch. Its output never changes between releases."""
+
+    _kind: ClassVar[str]  # Its name in saved state.
+    _arguments: ClassVar[tuple[str, ...]]  # The attributes that define it, named as its constructor takes them.
+    _strided = False  # Whether ranks take turns sample by sample, unless the sampler is told otherwise.
+    _pads = False  # Whether some positions hold padding.
+
+    total_samples: int
+    _epoch_size: int
+
+    def take(self, positions: range | Sequence[int] | np.ndarray) -> np.ndarray:
+        """The sample indices at `positions`, as int64 in the same shape. Padding is negative."""
+        array = _checked_positions(positions)
+        return self._take(array.ravel()).reshape(array.shape) if array.size else np.empty(array.shape, np.int64)
+
+    def locate(self, index: int, epoch: int = 0) -> int | None:
+        """The position at which `epoch` uses sample `index`, or None if it leaves that sample out."""
+        index, epoch = whole("index", index), whole("epoch", epoch)
+        position = self._locate(index, epoch) if index < self.total_samples else None
+        return position if position is None or position <= MAX_SAMPLES else None
+
+    def skipping(self, ranges: Iterable[Sequence[int]]) -> Order:
+        """This order with the positions in each half-open `(start, stop)` cut out. What follows a cut moves up."""
+        from megasamplers.orders.skipping import SkippingOrder
+
+        order = SkippingOrder(self, ranges)
+        return order if order.ranges else self
+
+    def epoch_at(self, position: int) -> int:
+        """The epoch, from 0, that `position` lies in."""
+        return position // self._epoch_size
+
+    def epoch_start(self, epoch: int) -> int:
+        """The first position of `epoch`."""
+        return epoch * self._epoch_size
+
+    @abc.abstractmethod
+    def _take(self, positions: np.ndarray) -> np.ndarray:
+        """`take` for a flat, checked, non-empty int64 array, which it must neither change nor return."""
+
+    @abc.abstractmethod
+    def _locate(self, index: int, epoch: int) -> int | None: ...
+
+    def _continuing(self, saved: Order, position: int) -> Order:
+        """The order that has the past of `saved` up to `position`, and this one's future. Raises if there is none."""
+        self._require_same(saved, *self._arguments)
+        return self
+
+    def _require_same(self, saved: Order, *names: str) -> None:
+        if saved._kind != self._kind:
+            raise mismatch("the kind of order", saved._kind, self._kind)
+        for name in names:
+            if getattr(saved, name) != getattr(self, name):
+                raise mismatch(name, getattr(saved, name), getattr(self, name))
+
+    def _spec(self) -> dict[str, Any]:
+        """Enough, in JSON types, to build this order again."""
+        return {"kind": self._kind, **{name: _as_json(getattr(self, name)) for name in self._arguments}}
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Order) and self._spec() == other._spec())
+
+    def __hash__(self) -> int:
+        return hash((self._kind, self.total_samples))
+
+    def __repr__(self) -> str:
+        values = ((name, getattr(self, name)) for name in self._arguments)
+        arguments = (f"{name}={value if isinstance(value, Order) else shown(value)}" for name, value in values)
+        return f"{type(self).__name__}({', '.join(arguments)})"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_") and hasattr(self, name):
+            raise AttributeError(f"An order is immutable. Build a new one with the {name} that you want.")
+        super().__setattr__(name, value)
+
+
+def mismatch(what: str, saved: Any, current: Any) -> StateMismatchError:
+    return StateMismatchError(
+        f"The state differs from this sampler in {what}: {shown(saved)} was saved, but it is {shown(current)} now.\n"
+        "Going on would repeat and skip samples. Restore the setting, or pass strict=False to take the position alone."
+    )
+
+
+def split_epochs(positions: np.ndarray, epoch_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Epochs and the offsets in them. When all positions share one epoch, as they mostly do, it is given once."""
+    first = int(positions.min()) // epoch_size
+    if first == int(positions.max()) // epoch_size:
+        return np.array([first]), positions - first * epoch_size if first else positions
+    epochs = positions // epoch_size
+    return epochs, positions - epochs * epoch_size
+
+
+def groups(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray | slice]]:
+    """Each distinct label in ascending order, with the places that hold it. One label stands for every place."""
+    if len(labels) == 1:
+        yield int(labels[0]), slice(None)
+        return
+    # NumPy sorts 16-bit keys in linear time.
+    places = np.argsort(labels.astype(np.uint16) if labels.max() < 2**16 else labels, kind="stable")
+    for group in np.split(places, np.flatnonzero(np.diff(labels[places])) + 1):
+        yield int(labels[group[0]]), group
+
+
+def _checked_positions(positions: Any) -> np.ndarray:
+    if isinstance(positions, range):
+        bounds = (positions[0], positions[-1]) if positions else ()
+    else:
+        positions = np.asarray(positions)
+        if positions.size and positions.dtype.kind not in "iu":
+            raise SamplerConfigError(f"positions must be integers from 0 to 2^62, but they are {positions.dtype}.")
+        bounds = (int(positions.min()), int(positions.max())) if positions.size else ()
+    for bound in bounds:
+        whole("position", bound)
+    if isinstance(positions, range):
+        # np.arange(start, stop, step) works out its length in floats, and is off by one for large steps.
+        array = np.arange(len(positions), dtype=np.int64)
+        if bounds:
+            array *= positions.step if len(array) > 1 else 1
+            array += positions.start
+        return array
+    return positions.astype(np.int64, copy=False)
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, Order):
+        return value._spec()
+    return [_as_json(item) for item in value] if isinstance(value, tuple) else value

@@ -1,0 +1,139 @@
+"""Several sources mixed by weight."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from megasamplers._values import listed, number, pairs, shown, whole
+from megasamplers.errors import SamplerConfigError, StateMismatchError
+from megasamplers.orders._mix import Mix
+from megasamplers.orders.base import Order, groups, mismatch
+from megasamplers.orders.skipping import SkippingOrder
+
+MAX_SOURCES = 100_000
+_MAX_NESTING = 16  # Keeps the state within its limit of 64 levels.
+_PIECE = 2**13  # Few enough positions for the temporaries to stay in the processor's cache.
+
+
+class BlendedOrder(Order):
+    """Draws from each order in proportion to its weight. Indices count through the sources as in a ConcatDataset.
+
+    A source that runs out goes on to its own next epoch. `changes` maps a position to the weights that hold from there
+    on, and every source continues where it was. An epoch of the blend, which sets the length of a pass, is as many
+    positions as the sources have samples. `names` label the sources in reports and in saved state.
+
+    >>> BlendedOrder([SequentialOrder(10), SequentialOrder(2)], [1, 1]).take(range(8)).tolist()
+    [0, 10, 1, 11, 2, 10, 3, 11]
+    """
+
+    _kind = "blended"
+    _arguments = ("orders", "weights", "changes", "names")
+
+    def __init__(
+        self,
+        orders: Sequence[Order],
+        weights: Sequence[float],
+        changes: Mapping[int, Sequence[float]] | None = None,
+        *,
+        names: Sequence[str] | None = None,
+    ) -> None:
+        self.orders: tuple[Order, ...] = tuple(listed("orders", orders))
+        whole("the number of sources in the blend", len(self.orders), 1, MAX_SOURCES)
+        for order in self.orders:
+            if not isinstance(order, Order) or order._pads:
+                raise SamplerConfigError(f"orders holds {shown(order)}. Give one order for each source.")
+        self._nesting: int = 1 + max(getattr(getattr(order, "order", order), "_nesting", 0) for order in self.orders)
+        whole("the nesting of blends in blends", self._nesting, 1, _MAX_NESTING)
+        self.names = None if names is None else tuple(str(name) for name in self._per_source("names", names))
+        self._offsets = [0, *accumulate(order.total_samples for order in self.orders)]
+        self.total_samples = self._epoch_size = whole("total_samples", self._offsets[-1])
+
+        stages = {0: self._in_lowest_terms("weights", weights)}
+        given = changes.items() if isinstance(changes, Mapping) else pairs("changes", changes or ())
+        later = {whole("a position in changes", key): self._in_lowest_terms(f"changes[{key}]", w) for key, w in given}
+        if len(later) != len(given):
+            raise SamplerConfigError("changes names one position twice. Give each position one list of weights.")
+        stages.update(sorted(later.items()))
+        self.weights, self.changes = stages[0], tuple(stages.items())[1:]
+        self._starts, self._mixes = list(stages), [Mix(list(stage)) for stage in stages.values()]
+        self._drawn_before = [np.zeros(len(self.orders), np.int64)]
+        for mix, start, stop in zip(self._mixes, self._starts, self._starts[1:], strict=False):
+            self._drawn_before.append(self._drawn_before[-1] + mix.counts(stop - start))
+
+    def _per_source(self, name: str, values: Any) -> list[Any]:
+        result = listed(name, values)
+        if len(result) != len(self.orders):
+            raise SamplerConfigError(f"{name} has {len(result)} entries, but there are {len(self.orders)} sources.")
+        return result
+
+    def _in_lowest_terms(self, name: str, weights: Any) -> tuple[int, ...]:
+        """Whole numbers in the exact ratio of the decimals given, so that 0.1 : 0.3 and 1 : 3 are the same blend."""
+        ratios = [number(name, weight).as_integer_ratio() for weight in self._per_source(name, weights)]
+        scale = math.lcm(*{denominator for _, denominator in ratios})
+        scaled = [numerator * (scale // denominator) for numerator, denominator in ratios]
+        if min(scaled) < 0 or max(scaled) == 0:
+            raise SamplerConfigError(f"{name}={shown(weights)} must have no negative weight, and one above zero.")
+        common = math.gcd(*scaled)
+        if max(scaled) // common >= 10**399:
+            raise SamplerConfigError(f"{name}={shown(weights)} spans too many digits. Use 0 for a source left out.")
+        return tuple(weight // common for weight in scaled)
+
+    def _drawn(self, position: int) -> np.ndarray:
+        """How many samples each source gives before `position`."""
+        stage = bisect_right(self._starts, position) - 1
+        return self._drawn_before[stage] + self._mixes[stage].counts(position - self._starts[stage])
+
+    def _source_of(self, index: int) -> int:
+        return bisect_right(self._offsets, index) - 1
+
+    def _take(self, positions: np.ndarray) -> np.ndarray:
+        sources, turns = np.empty_like(positions), np.empty_like(positions)
+        for start in range(0, len(positions), _PIECE):
+            piece = slice(start, start + _PIECE)
+            for stage, places in groups(np.searchsorted(self._starts, positions[piece], "right") - 1):
+                source, turn = self._mixes[stage].deal(positions[piece][places] - self._starts[stage])
+                sources[piece][places], turns[piece][places] = source, turn + self._drawn_before[stage][source]
+        for which, places in groups(sources):
+            turns[places] = self.orders[which]._take(turns[places]) + self._offsets[which]
+        return turns
+
+    def _locate(self, index: int, epoch: int) -> int | None:
+        source = self._source_of(index)
+        turn = self.orders[source]._locate(index - self._offsets[source], epoch)
+        if turn is None:
+            return None
+        stage = bisect_right(self._drawn_before, turn, key=lambda drawn: int(drawn[source])) - 1
+        position = self._mixes[stage].position_of(source, turn - int(self._drawn_before[stage][source]))
+        return None if position is None else self._starts[stage] + position
+
+    def _continuing(self, saved: Order, position: int) -> Order:
+        if not isinstance(saved, BlendedOrder):
+            raise mismatch("the kind of order", saved._kind, self._kind)
+        if len(saved.orders) > len(self.orders):
+            raise mismatch("the number of sources", len(saved.orders), len(self.orders))
+        names, in_use = self.names or range(len(self.orders)), set(self.names or ())
+        # A new name is harmless: data gets moved. An old name in another place means that sources were swapped.
+        if any(was != now and was in in_use for was, now in zip(saved.names or (), names, strict=False)):
+            raise mismatch("the order of the sources", saved.names, self.names)
+        # A source added at the end, with no weight in the past, leaves the tree's past as it was.
+        added = (0,) * (len(self.orders) - len(saved.orders))
+        past = [(start, weights + added) for start, weights in saved._stages_before(position)]
+        if past != self._stages_before(position):
+            raise mismatch(f"the weights before position {position}", past, self._stages_before(position))
+        orders = list(self.orders)
+        for source, (earlier, drawn) in enumerate(zip(saved.orders, saved._drawn(position).tolist(), strict=True)):
+            try:
+                if orders[source] != earlier:
+                    orders[source] = SkippingOrder(orders[source], ())._continuing(earlier, drawn)
+            except StateMismatchError as error:
+                raise StateMismatchError(f"In source {names[source]} of the blend: {error}") from None
+        return BlendedOrder(orders, self.weights, dict(self.changes), names=self.names)
+
+    def _stages_before(self, position: int) -> list[tuple[int, tuple[int, ...]]]:
+        return [(0, self.weights), *self.changes][: bisect_left(self._starts, position)]

@@ -1,0 +1,33 @@
+"""Samples in the order in which they are stored."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from megasamplers._values import whole
+from megasamplers.orders.base import Order
+
+
+class SequentialOrder(Order):
+    """0, 1, 2 and so on, and then from 0 again.
+
+    >>> SequentialOrder(3).take(range(7)).tolist()
+    [0, 1, 2, 0, 1, 2, 0]
+    """
+
+    _kind = "sequential"
+    _arguments = ("total_samples",)
+
+    def __init__(self, total_samples: int) -> None:
+        self.total_samples = self._epoch_size = whole("total_samples", total_samples, 1)
+
+    def _take(self, positions: np.ndarray) -> np.ndarray:
+        return positions - positions // self.total_samples * self.total_samples  # Several times faster than %.
+
+    def _locate(self, index: int, epoch: int) -> int:
+        return self.epoch_start(epoch) + index
+
+    def _continuing(self, saved: Order, position: int) -> Order:
+        grew_in_first_epoch = position <= saved.total_samples < self.total_samples
+        self._require_same(saved, *(() if grew_in_first_epoch else self._arguments))
+        return self
