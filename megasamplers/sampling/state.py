@@ -1,0 +1,79 @@
+"""A plan and a position in it, as JSON types. docs/state-format.md describes the format."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from itertools import pairwise
+from typing import Any
+
+from megasamplers._values import MAX_GLOBAL_BATCH, check_size, choice, flag, pairs, shown, whole
+from megasamplers.errors import SamplerConfigError, StateMismatchError
+from megasamplers.orders import Order
+from megasamplers.orders.saved import order_from_spec
+from megasamplers.sampling.layout import Layout
+from megasamplers.sampling.plan import Plan
+from megasamplers.sampling.steps import Steps
+
+VERSION = 1
+_KEYS = ("version", "consumed_samples", "order", "steps", "layouts", "epoch_end")
+
+
+def write_state(plan: Plan, count: int) -> dict[str, Any]:
+    return {
+        "version": VERSION,
+        "consumed_samples": count,
+        "order": plan.order._spec(),
+        "steps": [list(stage) for stage in plan.steps.stages],
+        "layouts": [[start, layout._asdict()] for start, layout in plan.layouts if start < max(count, 1)],
+        "epoch_end": plan.epoch_end,
+    }
+
+
+def read_count(state: Any) -> int:
+    """The position alone, from a state that may hold nothing else."""
+    if not isinstance(state, Mapping) or "consumed_samples" not in state:
+        raise StateMismatchError(f"{shown(state)} is not a sampler's state: that is a dict with consumed_samples.")
+    try:
+        version = whole("version", state.get("version", VERSION), 1)
+        count = whole("consumed_samples", state["consumed_samples"])
+    except SamplerConfigError as error:
+        raise StateMismatchError(f"The state is damaged: {error}") from None
+    if version > VERSION:
+        raise StateMismatchError(
+            f"The state has format version {version}, and this release reads up to {VERSION}. Upgrade megasamplers."
+        )
+    return count
+
+
+def read_plan(state: Mapping[str, Any], read_order: Callable[[Any], Order] = order_from_spec) -> Plan:
+    if missing := [key for key in _KEYS if key not in state]:
+        raise StateMismatchError(
+            f"The state lacks {', '.join(missing)}. To take its consumed_samples alone, pass strict=False."
+        )
+    try:
+        check_size("it", dict(state))
+        order = read_order(state["order"])
+        epoch_end = choice("epoch_end", state["epoch_end"], ("full", "padded", "short"))
+        if epoch_end != "padded" and order._pads:
+            raise SamplerConfigError(f"its order has padding, but epoch_end={epoch_end}.")
+        stages = [(start, whole("a step's size", n, 1, MAX_GLOBAL_BATCH)) for start, n in _timeline(state, "steps")]
+        layouts = tuple((start, _layout(fields)) for start, fields in _timeline(state, "layouts"))
+    except StateMismatchError:
+        raise
+    except SamplerConfigError as error:
+        raise StateMismatchError(f"The state is damaged or foreign: {error}") from None
+    return Plan(order, Steps(stages, order.total_samples if epoch_end == "short" else None), layouts, epoch_end)
+
+
+def _timeline(state: Mapping[str, Any], key: str) -> list[tuple[int, Any]]:
+    entries = [(whole(f"a position in {key}", start), value) for start, value in pairs(key, state[key])]
+    if not entries or entries[0][0] != 0 or any(now[0] <= before[0] for before, now in pairwise(entries)):
+        raise SamplerConfigError(f"the positions in {key}={shown(state[key])} must start at 0 and ascend.")
+    return entries
+
+
+def _layout(fields: Any) -> Layout:
+    if not isinstance(fields, Mapping) or set(fields) != set(Layout._fields):
+        raise SamplerConfigError(f"a layout has {', '.join(Layout._fields)}, not {shown(fields)}.")
+    micro_batch_size, size = (whole(name, fields[name], 1, MAX_GLOBAL_BATCH) for name in Layout._fields[:2])
+    return Layout(micro_batch_size, size, *(flag(name, fields[name]) for name in Layout._fields[2:]))
