@@ -1,0 +1,73 @@
+"""The samplers that Megatron-LM and Megatron Bridge have in common. `**extras` are those in `_dropin.EXTRAS`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from megasamplers.compat._dropin import DropIn, RandomDropIn, SequentialDropIn
+from megasamplers.sampling.layout import Layout
+
+if TYPE_CHECKING:
+    from torch.utils.data import DataLoader
+
+
+class MegatronPretrainingSampler(SequentialDropIn):
+    """Samples in order, each rank taking its run of every round."""
+
+    def __init__(
+        self,
+        total_samples: int,
+        consumed_samples: int,
+        micro_batch_size: int,
+        data_parallel_rank: int | None,
+        data_parallel_size: int | None,
+        drop_last: bool = True,
+        *,
+        global_batch_size: Any = None,
+        **extras: Any,
+    ) -> None:
+        self._configure(
+            *(total_samples, consumed_samples, micro_batch_size, data_parallel_rank, data_parallel_size, extras),
+            global_batch_size=global_batch_size,
+            drop_last=drop_last,
+        )
+        self._require_samples_left()
+
+
+class MegatronPretrainingRandomSampler(RandomDropIn):
+    """`dataloader_type=cyclic`: each rank shuffles its own bucket, or without `data_sharding` all share one shuffle."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        total_samples: int,
+        consumed_samples: int,
+        micro_batch_size: int,
+        data_parallel_rank: int | None,
+        data_parallel_size: int | None,
+        data_sharding: bool,
+        *,
+        global_batch_size: Any = None,
+        seed: int = 0,
+        **extras: Any,
+    ) -> None:
+        self.dataset = dataset
+        self._set_shuffle(seed, data_sharding)
+        self._configure(
+            *(total_samples, consumed_samples, micro_batch_size, data_parallel_rank, data_parallel_size, extras),
+            global_batch_size=global_batch_size,
+        )
+
+    def _unsharded_multiple(self, original: Layout) -> int:
+        return original.micro_batch_size
+
+
+def loader_for(dataset: Any, sampler: DropIn, **options: Any) -> DataLoader[Any]:
+    """A ResumableLoader, or a plain DataLoader for the ragged last batch that NVIDIA allows and the former refuses."""
+    from torch.utils.data import DataLoader
+
+    from megasamplers.loading.loader import ResumableLoader
+
+    if sampler._built and sampler._built.ever_starves_a_rank(sampler.consumed_samples):
+        return DataLoader(dataset, batch_sampler=sampler, **options)
+    return ResumableLoader(dataset, sampler, **options)

@@ -1,0 +1,205 @@
+"""NeMo's samplers, with NeMo's signatures. `**extras` are the keywords in `_dropin.EXTRAS`."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from megasamplers.compat._dropin import RandomDropIn, SequentialDropIn
+from megasamplers.sampling.layout import Layout
+from megasamplers.sampling.plan import Batches, Plan
+from megasamplers.sampling.samplers import derived
+
+
+class BaseMegatronSampler(SequentialDropIn):
+    """The base of the samplers that yield micro-batches. A subclass may bring its own `__iter__`."""
+
+    def __init__(
+        self,
+        total_samples: int,
+        consumed_samples: int,
+        micro_batch_size: int,
+        data_parallel_rank: int | None,
+        data_parallel_size: int | None,
+        drop_last: bool = True,
+        global_batch_size: int | None = None,
+        rampup_batch_size: list[int] | None = None,
+        pad_samples_to_global_batch_size: bool | None = False,
+        **extras: Any,
+    ) -> None:
+        self._configure(
+            *(total_samples, consumed_samples, micro_batch_size, data_parallel_rank, data_parallel_size, extras),
+            global_batch_size=global_batch_size,
+            drop_last=drop_last,
+            pad=pad_samples_to_global_batch_size,
+            rampup_batch_size=rampup_batch_size,
+        )
+
+    def _make_plan(self, ranks: int, count: int, past: Plan | None) -> Plan:
+        round_ = self.micro_batch_size * ranks
+        if not self._rampup or not any(size % round_ for _, _, size in self._rampup._steps.runs(count, 2**63)):
+            return super()._make_plan(ranks, count, past)
+        # NeMo allows this, because nodes get added as a ramp-up goes on. The micro-batches are still well defined.
+        warnings.warn(
+            "rampup_batch_size leads to sizes that are no multiple of micro_batch_size x data_parallel_size = "
+            f"{round_}. Each round counts as a step instead, in state_dict() and global_batches() too.",
+            stacklevel=2,
+        )
+        by_rounds = copy.copy(self)
+        by_rounds.global_batch_size = round_
+        return by_rounds._make_plan(ranks, count, past)
+
+
+class MegatronPretrainingSampler(BaseMegatronSampler):
+    """Samples in order, each rank taking its run of every round. Padding is -1, -2 and so on.
+
+    >>> list(MegatronPretrainingSampler(10, 0, 2, data_parallel_rank=1, data_parallel_size=2))
+    [[2, 3], [6, 7]]
+    """
+
+    def _get_padding_indices(self, pad_samples_num: int) -> Iterable[Any]:
+        return range(-1, -1 - pad_samples_num, -1)
+
+    def _with_padding(self, plan: Plan, batches: Batches) -> Batches:
+        padding: list[Any] = []
+        for count, batch in batches:
+            if batch[-1] < 0 and not padding:
+                epoch = plan.order.epoch_at(count - 1)
+                length = plan.order.epoch_start(epoch + 1) - plan.order.epoch_start(epoch)
+                padding = list(self._get_padding_indices(length - self.total_samples))
+            yield count, [index if index >= 0 else padding[-1 - index] for index in batch]
+
+
+class MegatronCorePretrainingSampler(MegatronPretrainingSampler):
+    """The same with None as padding, for which Megatron Core's GPTDataset masks the loss."""
+
+    def _get_padding_indices(self, pad_samples_num: int) -> Iterable[Any]:
+        return [None] * pad_samples_num
+
+
+class MegatronPretrainingRandomSampler(RandomDropIn, BaseMegatronSampler):
+    """Each rank shuffles its own bucket of the dataset, anew in each epoch.
+
+    >>> list(MegatronPretrainingRandomSampler(8, 0, 2, data_parallel_rank=1, data_parallel_size=2))
+    [[4, 5], [7, 6]]
+    """
+
+    def __init__(
+        self,
+        total_samples: int,
+        consumed_samples: int,
+        micro_batch_size: int,
+        data_parallel_rank: int | None,
+        data_parallel_size: int | None,
+        drop_last: bool = True,
+        global_batch_size: int | None = None,
+        pad_samples_to_global_batch_size: bool | None = False,
+        seed: int = 0,
+        **extras: Any,
+    ) -> None:
+        self._set_shuffle(seed, self.data_sharding)
+        super().__init__(
+            *(total_samples, consumed_samples, micro_batch_size, data_parallel_rank, data_parallel_size),
+            *(drop_last, global_batch_size, None, pad_samples_to_global_batch_size),
+            **extras,
+        )
+
+
+class MegatronVisionPretrainingRandomSampler(MegatronPretrainingRandomSampler):
+    """The random sampler, or without `data_sharding` one shuffle of the whole dataset.
+
+    If `dataset` is a RandomSeedDataset, each pass sets its epoch.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        total_samples: int,
+        consumed_samples: int,
+        micro_batch_size: int,
+        data_parallel_rank: int | None,
+        data_parallel_size: int | None,
+        data_sharding: bool,
+        drop_last: bool = True,
+        global_batch_size: int | None = None,
+        pad_samples_to_global_batch_size: bool | None = False,
+        *,
+        seed: int = 0,
+        **extras: Any,
+    ) -> None:
+        self.dataset, self.data_sharding = dataset, data_sharding
+        super().__init__(
+            *(total_samples, consumed_samples, micro_batch_size, data_parallel_rank, data_parallel_size),
+            *(drop_last, global_batch_size, pad_samples_to_global_batch_size, seed),
+            **extras,
+        )
+
+
+class BaseMegatronBatchSampler(SequentialDropIn):
+    """The base of the samplers that yield a rank's share of each step. A subclass may bring its own `__iter__`."""
+
+    _strided = True
+    _whole_steps = True
+
+    def __init__(
+        self,
+        total_samples: int,
+        consumed_samples: int,
+        micro_batch_size: int,
+        global_batch_size: int,
+        data_parallel_rank: int | None,
+        data_parallel_size: int | None,
+        drop_last: bool,
+        pad_samples_to_global_batch_size: bool = False,
+        **extras: Any,
+    ) -> None:
+        self._configure(
+            *(total_samples, consumed_samples, micro_batch_size, data_parallel_rank, data_parallel_size, extras),
+            global_batch_size=global_batch_size,
+            drop_last=drop_last,
+            pad=pad_samples_to_global_batch_size,
+        )
+
+
+class MegatronPretrainingBatchSampler(BaseMegatronBatchSampler):
+    """Samples in order, with the ranks taking turns. Padding is -1.
+
+    >>> list(MegatronPretrainingBatchSampler(8, 0, 1, 4, data_parallel_rank=1, data_parallel_size=2, drop_last=True))
+    [[1, 3], [5, 7]]
+    """
+
+
+class MegatronPretrainingRandomBatchSampler(RandomDropIn, BaseMegatronBatchSampler):
+    """The random sampler's order, a step at a time. An epoch leaves out what doesn't fill a global batch."""
+
+    def __init__(
+        self,
+        total_samples: int,
+        consumed_samples: int,
+        micro_batch_size: int,
+        global_batch_size: int,
+        data_parallel_rank: int | None,
+        data_parallel_size: int | None,
+        drop_last: bool,
+        pad_samples_to_global_batch_size: bool = False,
+        seed: int = 0,
+        **extras: Any,
+    ) -> None:
+        self._set_shuffle(seed)
+        super().__init__(
+            *(total_samples, consumed_samples, micro_batch_size, global_batch_size),
+            *(data_parallel_rank, data_parallel_size, drop_last, pad_samples_to_global_batch_size),
+            **extras,
+        )
+
+    def _epoch_multiple(self, layout: Layout) -> int:
+        size = self._final_original_size(layout)
+        self._original(layout).check_divides(size, "original_global_batch_size")
+        if not self.drop_last:
+            return 1
+        self._require_samples(size, "one global batch")
+        return size
+
+    last_batch_size = derived[int](lambda self: self.total_samples % self._final_original_size(self._plan().layout))

@@ -1,0 +1,135 @@
+"""The names of `megatron.bridge.data.samplers`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from megasamplers._values import choice, flag, whole
+from megasamplers.compat._dropin import DropIn
+from megasamplers.compat._megatron import MegatronPretrainingRandomSampler, MegatronPretrainingSampler, loader_for
+from megasamplers.datasets.seeded import MegatronRandomSeedDataset as RandomSeedDataset
+from megasamplers.orders import RandpermOrder, SequentialOrder
+from megasamplers.orders.base import Order
+from megasamplers.orders.fitted import fitted
+from megasamplers.sampling.layout import Layout
+from megasamplers.sampling.plan import Plan
+from megasamplers.sampling.steps import ceil_div
+
+__all__ = [
+    "MegatronPretrainingBatchSampler",
+    "MegatronPretrainingRandomSampler",
+    "MegatronPretrainingSampler",
+    "RandomSeedDataset",
+    "build_pretraining_data_loader",
+]
+
+
+class MegatronPretrainingBatchSampler(DropIn):
+    """A rank's whole share of each step, from one shuffle of the dataset per epoch. Padding is -1."""
+
+    _strided = True
+    _whole_steps = True
+
+    def __init__(
+        self,
+        total_samples: int,
+        consumed_samples: int,
+        micro_batch_size: int,
+        global_batch_size: int,
+        data_parallel_rank: int | None,
+        data_parallel_size: int | None,
+        drop_last: bool = True,
+        pad_samples_to_global_batch_size: bool = False,
+        shuffle: bool = True,
+        seed: int | None = None,
+        **extras: Any,
+    ) -> None:
+        self.shuffle, self._seed_was_given = flag("shuffle", shuffle), seed is not None
+        self.seed = torch.initial_seed() if seed is None else whole("seed", seed, -(2**63), 2**64 - 1)
+        self._configure(
+            *(total_samples, consumed_samples, micro_batch_size, data_parallel_rank, data_parallel_size, extras),
+            global_batch_size=global_batch_size,
+            drop_last=drop_last,
+            pad=pad_samples_to_global_batch_size,
+        )
+        if self.shuffle and seed is None:
+            warnings.warn(
+                f"seed=None takes this process's torch seed ({self.seed}). Ranks with other seeds, and a restart with "
+                "another, would shuffle differently and so repeat and miss samples. Pass a seed.",
+                stacklevel=2,
+            )
+
+    def _order_for(self, layout: Layout, count: int) -> Order:
+        total, size = self.total_samples, self._final_original_size(layout)
+        if self.drop_last:
+            self._require_samples(size, "one global batch")
+        lengths = {"full": total - total % size, "padded": ceil_div(total, size) * size, "short": total}
+        order = RandpermOrder(total, self.seed) if self.shuffle else SequentialOrder(total)
+        return fitted(order, total, [(0, lengths[self._epoch_end()])])
+
+    def _read_plan(self, state: Mapping[str, Any]) -> Plan:
+        plan = super()._read_plan(state)
+        order = plan.order
+        while hasattr(order, "order"):
+            order = order.order
+        if not self._seed_was_given:
+            vars(self)["seed"] = getattr(order, "seed", self.seed)
+        return plan
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """As for every sampler, except that the saved seed wins over one that was taken from the process."""
+        seed = self.seed
+        try:
+            super().load_state_dict(state, strict)
+        except BaseException:
+            vars(self)["seed"] = seed
+            raise
+
+
+def build_pretraining_data_loader(
+    dataset: Any,
+    consumed_samples: int,
+    dataloader_type: str,
+    micro_batch_size: int,
+    num_workers: int,
+    data_sharding: bool,
+    worker_init_fn: Callable[[int], None] | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    pin_memory: bool = True,
+    persistent_workers: bool = False,
+    data_parallel_rank: int | None = 0,
+    data_parallel_size: int | None = 1,
+    drop_last: bool | None = True,
+    global_batch_size: int | None = None,
+    seed: int | None = None,
+    **extras: Any,
+) -> Any:
+    """Bridge's builder. As there, `global_batch_size` and `seed` count only for `dataloader_type="batch"`."""
+    if dataset is None:
+        return None
+    kind = choice("dataloader_type", dataloader_type, ("single", "cyclic", "batch", "external"))
+    if kind == "external":
+        return dataset
+    drop_last = drop_last is not None and flag("drop_last", drop_last)
+    sizes, ranks = (len(dataset), consumed_samples, micro_batch_size), (data_parallel_rank, data_parallel_size)
+    sampler: DropIn
+    if kind == "single":
+        sampler = MegatronPretrainingSampler(*sizes, *ranks, drop_last, **extras)
+    elif kind == "cyclic":
+        sampler = MegatronPretrainingRandomSampler(dataset, *sizes, *ranks, data_sharding, **extras)
+    else:
+        step: Any = global_batch_size  # The sampler says so if it is None.
+        sampler = MegatronPretrainingBatchSampler(*sizes, step, *ranks, drop_last, not drop_last, seed=seed, **extras)
+    return loader_for(
+        dataset,
+        sampler,
+        num_workers=num_workers,
+        pin_memory=pin_memory,
+        collate_fn=collate_fn,
+        persistent_workers=persistent_workers,
+        worker_init_fn=worker_init_fn,
+    )

@@ -1,0 +1,169 @@
+"""The names of `megatron.training.datasets.data_samplers`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from megasamplers._values import choice, flag, suggestion
+from megasamplers.compat._dropin import EXTRAS, DropIn, SequentialDropIn
+from megasamplers.compat._megatron import MegatronPretrainingRandomSampler, MegatronPretrainingSampler, loader_for
+from megasamplers.datasets.seeded import MegatronRandomSeedDataset as RandomSeedDataset
+from megasamplers.errors import SamplerConfigError
+from megasamplers.sampling.passes import Span
+from megasamplers.sampling.plan import Batches, Plan
+from megasamplers.sampling.samplers import derived
+
+__all__ = [
+    "HybridCPMegatronPretrainingSampler",
+    "MegatronFullValidationSampler",
+    "MegatronPretrainingRandomSampler",
+    "MegatronPretrainingSampler",
+    "RandomSeedDataset",
+    "build_pretraining_data_loader",
+]
+
+
+class HybridCPMegatronPretrainingSampler(MegatronPretrainingSampler):
+    """The sequential sampler, yielding all of a rank's micro-batches of a step as one batch."""
+
+    _whole_steps = True
+
+    def __init__(
+        self,
+        total_samples: int,
+        consumed_samples: int,
+        micro_batch_size: int,
+        global_batch_size: int,
+        data_parallel_rank: int | None,
+        data_parallel_size: int | None,
+        drop_last: bool = True,
+        **extras: Any,
+    ) -> None:
+        super().__init__(
+            *(total_samples, consumed_samples, micro_batch_size, data_parallel_rank, data_parallel_size, drop_last),
+            global_batch_size=global_batch_size,
+            **extras,
+        )
+
+    num_micro_batches = derived[int](lambda self: self._num_micro_batches)
+
+    def get_start_end_idx_global_batch(self) -> tuple[list[int], list[int]]:
+        """Where each of this rank's micro-batches starts in a step, and where each ends."""
+        start, end = self.get_start_end_idx()
+        rounds = range(0, self.global_batch_size, self.micro_batch_times_data_parallel_size)
+        return [offset + start for offset in rounds], [offset + end for offset in rounds]
+
+
+class MegatronFullValidationSampler(SequentialDropIn):
+    """Every sample once, one at a time and without padding. Low ranks may get one batch more: Megatron expects that."""
+
+    _from_zero = True
+
+    def __init__(
+        self, total_samples: int, data_parallel_rank: int | None, data_parallel_size: int | None, **extras: Any
+    ) -> None:
+        self._configure(total_samples, 0, 1, data_parallel_rank, data_parallel_size, extras, drop_last=False)
+
+    def __len__(self) -> int:
+        return len(range(self.data_parallel_rank, self.total_samples, self.data_parallel_size))
+
+    def _batches(self, plan: Plan, span: Span) -> Batches:
+        return (entry for entry in super()._batches(plan, span) if entry[1])
+
+
+_SETTINGS: dict[str, Any] = {
+    "dataloader_type": "single",
+    "micro_batch_size": None,
+    "global_batch_size": None,
+    "eval_micro_batch_size": None,
+    "eval_global_batch_size": None,
+    "data_sharding": True,
+    "hybrid_context_parallel": False,
+    "full_validation": False,
+    "num_workers": 0,
+    "exit_signal_handler": False,
+    "exit_signal": None,
+}
+_RANKS = ("data_parallel_rank", "data_parallel_size")
+_LOADER_OPTIONS = ("pin_memory", "persistent_workers", "collate_fn", "worker_init_fn")
+
+
+def build_pretraining_data_loader(dataset: Any, consumed_samples: int, *, args: Any = None, **settings: Any) -> Any:
+    """Megatron-LM's builder, with no need for its global arguments.
+
+    Each of Megatron's settings (`micro_batch_size`, `dataloader_type` and so on) comes from a keyword, else from the
+    namespace `args`, else from Megatron's `get_args()` if that is set up. The ranks, the samplers' extra keywords,
+    `seed`, `pin_memory`, `persistent_workers`, `collate_fn` and `worker_init_fn` come from keywords only.
+    """
+    known = (*_SETTINGS, *_RANKS, *EXTRAS, *_LOADER_OPTIONS, "seed")
+    for name in settings.keys() - known:
+        raise TypeError(f"build_pretraining_data_loader takes no argument {name!r}.{suggestion(name, known)}")
+    if dataset is None:
+        return None
+    args = args or _global_args()
+    # Megatron's own args hold only the last size of a ramp-up, and its samplers take no notice of them.
+    steps_given = "global_batch_size" in settings
+    options = {name: settings.pop(name) for name in _LOADER_OPTIONS if name in settings}
+    values = {name: settings.pop(name, getattr(args, name, default)) for name, default in _SETTINGS.items()}
+    kind = choice("dataloader_type", values["dataloader_type"], ("single", "cyclic", "external"))
+    if kind == "external":
+        return dataset
+
+    split = getattr(getattr(dataset, "split", getattr(dataset, "index_split", None)), "name", None)
+    micro, whole_step = (
+        (values[f"eval_{name}"] if split in ("valid", "test") else None) or values[name]
+        for name in ("micro_batch_size", "global_batch_size")
+    )
+    ranks = settings.pop(_RANKS[0], None), settings.pop(_RANKS[1], None)
+    seed = settings.pop("seed", 0)
+    hybrid = flag("hybrid_context_parallel", values["hybrid_context_parallel"])
+    sampler: DropIn
+    if split == "valid" and flag("full_validation", values["full_validation"]):
+        sampler = MegatronFullValidationSampler(len(dataset), *ranks, **settings)
+    elif micro is None:
+        raise SamplerConfigError("micro_batch_size is not set. Pass it by keyword, or pass Megatron's args as args=.")
+    elif kind == "single" and hybrid:
+        sampler = HybridCPMegatronPretrainingSampler(
+            len(dataset), consumed_samples, micro, whole_step, *ranks, **settings
+        )
+    else:
+        settings["global_batch_size"] = whole_step if steps_given else None
+        sizes = (len(dataset), consumed_samples, micro, *ranks)
+        if kind == "single":
+            sampler = MegatronPretrainingSampler(*sizes, **settings)
+        else:
+            sampler = MegatronPretrainingRandomSampler(dataset, *sizes, values["data_sharding"], seed=seed, **settings)
+
+    exit_signal = values["exit_signal"] if values["exit_signal_handler"] else None
+    options["worker_init_fn"] = functools.partial(_start_worker, exit_signal, options.get("worker_init_fn"))
+    defaults = {"pin_memory": True, "persistent_workers": bool(values["num_workers"])}
+    options = {**defaults, "collate_fn": list if hybrid else None, "num_workers": values["num_workers"], **options}
+    if isinstance(sampler, MegatronFullValidationSampler):
+        return DataLoader(dataset, batch_sampler=sampler, **options)
+    return loader_for(dataset, sampler, **options)
+
+
+def _global_args() -> Any:
+    with contextlib.suppress(KeyError, AssertionError):  # Megatron asserts when its arguments aren't parsed yet.
+        return sys.modules["megatron.training"].get_args()
+
+
+def _start_worker(exit_signal: int | None, then: Callable[[int], None] | None, worker: int) -> None:
+    """Megatron's workers let go of the GPU, so that a stuck one can't hold its memory, and outlive the exit signal."""
+    with contextlib.suppress(FileNotFoundError):
+        for entry in list(os.scandir("/proc/self/fd")):
+            with contextlib.suppress(OSError):
+                if os.readlink(entry.path).startswith("/dev/nvidia"):
+                    os.close(int(entry.name))
+    if exit_signal is not None:
+        signal.signal(exit_signal, lambda *_: None)
+    if then:
+        then(worker)

@@ -1,0 +1,90 @@
+"""The samplers and `add_megatron_sampler` of NeMo 2's `nemo.lightning.data`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from megasamplers._values import choice, flag
+from megasamplers.compat import _nemo
+from megasamplers.compat._dropin import DropIn
+from megasamplers.compat._megatron import loader_for
+from megasamplers.errors import SamplerConfigError
+
+__all__ = [
+    "BaseMegatronSampler",
+    "MegatronPretrainingRandomSampler",
+    "MegatronPretrainingSampler",
+    "add_megatron_sampler",
+]
+
+
+class BaseMegatronSampler(_nemo.BaseMegatronSampler):
+    """Its `len()` is a whole epoch wherever it stands, because Lightning subtracts its own progress from it."""
+
+    def __len__(self) -> int:
+        plan = self._make_plan(self.data_parallel_size, 0, None)
+        return plan.count_batches(0, plan.pass_stop(0))
+
+
+class MegatronPretrainingSampler(_nemo.MegatronPretrainingSampler, BaseMegatronSampler):
+    """NeMo's sequential sampler, with the whole-epoch `len()`. It refuses a bare count past the dataset's end."""
+
+    def _start(self, count: int, rank: int | None, size: int | None, group: Any) -> None:
+        super()._start(count, rank, size, group)
+        self._require_samples_left()
+
+
+class MegatronPretrainingRandomSampler(_nemo.MegatronPretrainingRandomSampler, BaseMegatronSampler):
+    """NeMo's random sampler."""
+
+    __len__ = DropIn.__len__
+
+
+def add_megatron_sampler(
+    dataloader: DataLoader[Any],
+    micro_batch_size: int,
+    global_batch_size: int,
+    rampup_batch_size: list[int] | None = None,
+    consumed_samples: int = 0,
+    dataloader_type: str = "single",
+    drop_last: bool = True,
+    pad_samples_to_global_batch_size: bool = False,
+    dataloader_mode: str = "train",
+    rank: int | None = 0,
+    world_size: int | None = 1,
+    **extras: Any,
+) -> DataLoader[Any]:
+    """A loader like `dataloader` with a Megatron sampler: a ResumableLoader for training, and otherwise a plain one."""
+    dataset: Any = dataloader.dataset
+    kind = choice("dataloader_type", dataloader_type, ("single", "cyclic", "batch"))
+    mode = choice("dataloader_mode", dataloader_mode, ("train", "validation", "test", "predict"))
+    sizes, ranks = (len(dataset), consumed_samples, micro_batch_size), (rank, world_size)
+    sampler: DropIn
+    if kind == "single":
+        pad = pad_samples_to_global_batch_size
+        sampler = MegatronPretrainingSampler(
+            *sizes, *ranks, drop_last, global_batch_size, rampup_batch_size, pad, **extras
+        )
+    elif kind == "cyclic":
+        sampler = MegatronPretrainingRandomSampler(*sizes, *ranks, drop_last, **extras)
+    else:
+        pad = not flag("drop_last", drop_last)
+        sampler = _nemo.MegatronPretrainingBatchSampler(*sizes, global_batch_size, *ranks, drop_last, pad, **extras)
+
+    copied = ("num_workers", "pin_memory", "persistent_workers", "collate_fn")
+    options = {name: getattr(dataloader, name) for name in copied}
+    if mode == "train":
+        return loader_for(dataset, sampler, **options)
+    # Validation must begin at the same sample each time, and NeMo's datasets spot padding by its negative index.
+    return DataLoader(dataset, batch_sampler=sampler if mode == "validation" else _recording(sampler), **options)
+
+
+def _recording(sampler: DropIn) -> Any:
+    """Lightning's test and predict loops ask the sampler which indices each batch had."""
+    try:
+        from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
+    except ImportError as error:
+        raise SamplerConfigError('The test and predict modes need Lightning: install the extra "lightning".') from error
+    return _IndexBatchSamplerWrapper(sampler)  # type: ignore[arg-type]

@@ -1,0 +1,80 @@
+"""Random augmentation that depends only on the sample and the epoch."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from megasamplers._values import whole
+
+# A ResumableLoader sets this while it fetches, so the epoch reaches the dataset through any wrappers around it.
+fetching_epoch: ContextVar[int | None] = ContextVar("fetching_epoch", default=None)
+
+
+class RandomSeedDataset(Dataset[Any]):
+    """Seeds torch, NumPy and `random` with `index + seed + 32768 x epoch` for each item, and then restores them.
+
+    Under a ResumableLoader the epoch is that of the sample's own position. Otherwise it is the last one given to
+    `set_epoch`, which persistent workers see too.
+    """
+
+    _epoch_stride = 32768
+
+    def __init__(self, dataset: Any, seed: int = 1234) -> None:
+        self.dataset = dataset
+        self.base_seed = whole("seed", seed, 0, 2**63 - 1)
+        self._epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
+
+    @property
+    def epoch(self) -> int:
+        return int(self._epoch)
+
+    @property
+    def curr_seed(self) -> int:
+        epoch = fetching_epoch.get()
+        return self.base_seed + self._epoch_stride * (self.epoch if epoch is None else epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch.fill_(whole("epoch", epoch))
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, idx: Any) -> Any:
+        with _seeded(self.curr_seed + (0 if idx is None else int(idx))):
+            return self.dataset[idx]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._epoch.share_memory_()  # A plain pickle or copy gets private memory, which its workers wouldn't see.
+
+
+class MegatronRandomSeedDataset(RandomSeedDataset):
+    """Megatron-LM's and Bridge's form, which seeds with `index + seed + epoch`."""
+
+    _epoch_stride = 1
+
+    def __init__(self, dataset: Any, seed: int) -> None:
+        super().__init__(dataset, seed)
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    # torch.manual_seed would also reseed every GPU, and with it the model's dropout.
+    states = torch.default_generator.get_state(), np.random.get_state(), random.getstate()
+    try:
+        torch.default_generator.manual_seed(seed % 2**64)
+        np.random.seed(seed % 2**32)
+        random.seed(seed)
+        yield
+    finally:
+        torch.default_generator.set_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])
