@@ -1,0 +1,7 @@
+# A shuffle in constant memory that ignores the layout. The one to choose for a new run.
+defaults:
+  - /megasamplers_schema/shuffled@_here_
+  - _self_
+
+name: shuffled
+micro_batch_size: 1

@@ -1,0 +1,7 @@
+# As random, or one shuffle for all ranks with data_sharding: false.
+defaults:
+  - /megasamplers_schema/vision@_here_
+  - _self_
+
+name: vision
+micro_batch_size: 1

@@ -1,0 +1,58 @@
+"""Samplers and loaders from a flat config: `name`, the sampler's arguments, and DataLoader options."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from megasamplers._values import choice, flag, number, optional_whole, whole
+from megasamplers.config._samplers import LOADER_KEYS, sampler_from
+from megasamplers.config._settings import flat_settings
+from megasamplers.errors import SamplerConfigError
+
+if TYPE_CHECKING:
+    from megasamplers.loading.loader import ResumableLoader
+
+__all__ = ["build_dataloader", "build_sampler"]
+
+
+def build_sampler(config: Any, total_samples: Any, **overrides: Any) -> Any:
+    """The sampler that `config` names. It is a DictConfig, a dict or a dataclass, and `overrides` win over it.
+
+    `total_samples` may also be the dataset itself, which gives a blend its sizes and a token budget its `lengths`.
+    DataLoader options are passed over, so that one config serves this function and `build_dataloader`.
+
+    >>> list(build_sampler({"name": "sequential", "micro_batch_size": 2}, 5))
+    [[0, 1], [2, 3]]
+    """
+    return sampler_from(flat_settings(config, overrides), total_samples)
+
+
+def build_dataloader(dataset: Any, config: Any, **overrides: Any) -> ResumableLoader:
+    """A ResumableLoader over `dataset`, with the sampler and the DataLoader options that `config` gives."""
+    from megasamplers.loading.loader import ResumableLoader
+
+    settings = flat_settings(config, overrides)
+    options = {key: _loader_option(key, settings[key]) for key in LOADER_KEYS if settings.get(key) is not None}
+    if options.get("num_workers", 0) == 0:
+        # These describe workers. Setting num_workers=0 to debug shouldn't take three more edits.
+        for key in ("persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout"):
+            options.pop(key, None)
+    if not hasattr(dataset, "__getitem__"):
+        raise SamplerConfigError(f"The dataset is a {type(dataset).__name__}, which can't be indexed.")
+    return ResumableLoader(dataset, sampler_from(settings, dataset), **options)
+
+
+def _loader_option(key: str, value: Any) -> Any:
+    if key == "num_workers":
+        return whole(key, value, 0, 2**12)
+    if key == "prefetch_factor":
+        return optional_whole(key, value, 1, 2**20)
+    if key in ("pin_memory", "persistent_workers", "in_order"):
+        return flag(key, value)
+    if key == "timeout":
+        return float(number(key, value))
+    if key == "multiprocessing_context" and isinstance(value, str):
+        return choice(key, value, ("fork", "spawn", "forkserver"))
+    if key in ("collate_fn", "worker_init_fn") and not callable(value):
+        raise SamplerConfigError(f"{key} must be a function. Pass it by keyword: a config's text is never run.")
+    return value

@@ -1,0 +1,179 @@
+"""Which sampler each name stands for, and which keys it takes."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from megasamplers._values import choice, listed, shown, suggestion, whole
+from megasamplers.compat import _megatron, _nemo
+from megasamplers.compat._dropin import EXTRAS, ORIGINALS, DropIn
+from megasamplers.config._blend import blend_order, sizes_of_concatenation
+from megasamplers.errors import SamplerConfigError
+from megasamplers.orders import Order, ShuffledOrder
+from megasamplers.sampling.engine import Sampler
+from megasamplers.sampling.samplers import EvaluationSampler, PretrainingSampler
+from megasamplers.sampling.schedule import BatchSchedule, ramped
+from megasamplers.sampling.token_budget import TokenBudgetSampler
+
+# A name stands for a sampler, or for an order that a PretrainingSampler walks.
+_SAMPLERS: dict[str, type[Sampler]] = {
+    "sequential": _nemo.MegatronPretrainingSampler,
+    "random": _nemo.MegatronPretrainingRandomSampler,
+    "vision": _nemo.MegatronVisionPretrainingRandomSampler,
+    "batch": _nemo.MegatronPretrainingBatchSampler,
+    "random_batch": _nemo.MegatronPretrainingRandomBatchSampler,
+    "evaluation": EvaluationSampler,
+    "token_budget": TokenBudgetSampler,
+}
+_ORDERS: dict[str, Callable[..., Order]] = {"shuffled": ShuffledOrder, "blend": blend_order}
+NAMES = (*_SAMPLERS, *_ORDERS)
+_DATALOADER_TYPES = {"single": "sequential", "cyclic": "random", "batch": "batch"}
+
+_SCHEDULE_KEYS = ("rampup_batch_size", "step_batch_size_schedule", "seq_length")
+LOADER_KEYS = (
+    *("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout"),
+    *("collate_fn", "worker_init_fn", "generator", "in_order", "pin_memory_device"),
+)
+# NVIDIA's constructors have no defaults for these.
+_DEFAULTS = {
+    "consumed_samples": 0,
+    "data_parallel_rank": None,
+    "data_parallel_size": None,
+    "drop_last": True,
+    "data_sharding": True,
+    "dataset": None,
+}
+
+
+def sampler_from(settings: dict[str, Any], data: Any) -> Sampler:
+    """`data` is the dataset, or only its size."""
+    name = _name(settings)
+    cls = _SAMPLERS.get(name, PretrainingSampler)
+    if name == "random" and settings.get("data_sharding") is not None and settings.get("dataloader_type"):
+        cls = _megatron.MegatronPretrainingRandomSampler  # Only Megatron-LM's configs have these two keys together.
+    values = _checked_keys(name, cls, settings)
+    _fill_from_data(name, values, data)
+    _fold_schedule(values)
+    order = {}
+    if name in _ORDERS:
+        order["order"] = _call(name, _ORDERS[name], {key: values.pop(key) for key in _keys(_ORDERS[name]) & {*values}})
+        for key in ORIGINALS[:2]:  # These orders don't depend on the layout, so it doesn't matter what it was.
+            values.pop(key, None)
+    if "dataset" in _keys(cls) and _is_dataset(data):
+        values.setdefault("dataset", data)
+    total = values.pop("total_samples", None) if name == "token_budget" else None
+    sampler = _call(name, cls, {key: _DEFAULTS[key] for key in _keys(cls) & {*_DEFAULTS}} | values | order)
+    if total not in (None, sampler.total_samples):
+        raise SamplerConfigError(f"lengths has {sampler.total_samples} entries, but total_samples={total}.")
+    return sampler
+
+
+def _name(settings: dict[str, Any]) -> str:
+    names = []
+    if settings.get("name") is not None:
+        names.append(choice("name", settings["name"], NAMES))
+    if settings.get("dataloader_type") is not None:
+        names.append(_DATALOADER_TYPES[choice("dataloader_type", settings["dataloader_type"], _DATALOADER_TYPES)])
+    if not names:
+        near = [key for key in settings if suggestion(key, ("name", "dataloader_type"))]
+        hint = f" Is {near[0]} a typo?" if near and settings[near[0]] else ""
+        raise SamplerConfigError(f"The config has no name.{hint} Set name to one of {', '.join(NAMES)}.")
+    if names[0] != names[-1]:
+        raise SamplerConfigError(
+            f"name={names[0]} contradicts dataloader_type={settings['dataloader_type']}, which means {names[1]}. "
+            "Keep one of the two."
+        )
+    return names[0]
+
+
+def _keys(function: Callable[..., Any]) -> set[str]:
+    return set(inspect.signature(function).parameters) - {"extras"}
+
+
+def keys_of(name: str, cls: type[Sampler] | None = None) -> set[str]:
+    """The sampler's keys that a config with this name may have."""
+    cls = cls or _SAMPLERS.get(name, PretrainingSampler)
+    keys = _keys(cls) | {"total_samples"}
+    if name in _ORDERS:
+        keys = keys - {"order"} | _keys(_ORDERS[name]) | {*ORIGINALS}
+    if issubclass(cls, DropIn | PretrainingSampler):
+        keys |= {*_SCHEDULE_KEYS, *EXTRAS}
+    return keys
+
+
+def _checked_keys(name: str, cls: type[Sampler], settings: dict[str, Any]) -> dict[str, Any]:
+    """The sampler's settings. One that is None counts as left out."""
+    own, passed_over = keys_of(name, cls), ("name", "dataloader_type", *LOADER_KEYS)
+    for key, value in settings.items():
+        if key in own or key in passed_over:
+            continue
+        others = [other for other in NAMES if key in keys_of(other)]
+        if not others:
+            hint = suggestion(key, [*own, *passed_over]) or f" The keys of {name} are {', '.join(sorted(own))}."
+            raise SamplerConfigError(f"The config's key {shown(key)} is not known.{hint}")
+        if value is not None:
+            raise SamplerConfigError(f"{key} is not a setting of {name}, but of {', '.join(others)}. Remove it.")
+    return {key: value for key, value in settings.items() if key in own and value is not None}
+
+
+def _is_dataset(data: Any) -> bool:
+    return hasattr(data, "__getitem__") and not isinstance(data, str) and getattr(data, "ndim", None) != 0
+
+
+def _fill_from_data(name: str, values: dict[str, Any], data: Any) -> None:
+    try:
+        size = len(data) if _is_dataset(data) else data
+    except TypeError:  # An endless dataset. The config has to say how much of it is an epoch.
+        size = None
+    totals = [whole("total_samples", total, 1) for total in (size, values.get("total_samples")) if total is not None]
+    if totals and totals[0] != totals[-1]:
+        raise SamplerConfigError(
+            f"The config has total_samples={totals[1]}, but there are {totals[0]}. Remove the key."
+        )
+    if totals:
+        values["total_samples"] = totals[0]
+    if name == "blend" and hasattr(data, "cumulative_sizes"):
+        values["sizes"] = sizes_of_concatenation(data, values.get("sizes"))
+    if name == "token_budget":
+        lengths = values.get("lengths", getattr(data, "lengths", getattr(data, "sizes", None)))
+        if lengths is not None:
+            values["lengths"] = _read_lengths(lengths) if isinstance(lengths, str | os.PathLike) else lengths
+
+
+def _read_lengths(given: str | os.PathLike[str]) -> Any:
+    if not str(given).endswith(".npy"):
+        return [whole("lengths", length) for length in listed("lengths", str(given))]
+    try:
+        return np.load(os.path.expanduser(given), mmap_mode="r", allow_pickle=False)
+    except (OSError, ValueError, EOFError) as error:
+        raise SamplerConfigError(f"lengths={shown(str(given))} can't be read as a NumPy array: {error}") from None
+
+
+def _fold_schedule(values: dict[str, Any]) -> None:
+    """Replaces NVIDIA's keys for a changing batch size with a BatchSchedule in `global_batch_size`."""
+    rampup, text, seq_length = (values.pop(key, None) for key in _SCHEDULE_KEYS)
+    size = values.get("global_batch_size")
+    if text is None and isinstance(size, str) and ":" in size:
+        text, size = size, None
+    if text is not None and (rampup is not None or size is not None):
+        other = "global_batch_size" if rampup is None else "rampup_batch_size"
+        raise SamplerConfigError(f"step_batch_size_schedule and {other} both set the batch size. Keep one of the two.")
+    if text is not None:
+        try:
+            values["global_batch_size"] = BatchSchedule.parse(text, seq_length)
+        except SamplerConfigError as error:
+            raise SamplerConfigError(f"step_batch_size_schedule, or global_batch_size: {error}") from None
+    elif rampup is not None:
+        values["global_batch_size"] = ramped(rampup, size)
+
+
+def _call(name: str, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    for key, parameter in inspect.signature(function).parameters.items():
+        if key != "extras" and key not in arguments and parameter.default is parameter.empty:
+            raise SamplerConfigError(f"The {name} sampler needs {key}. Add it to the config.")
+    return function(**arguments)

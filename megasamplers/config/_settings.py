@@ -1,0 +1,42 @@
+"""Any kind of config as one plain dict."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from megasamplers._values import check_size, shown
+from megasamplers.errors import SamplerConfigError
+
+_NAME_KEYS = ("name", "dataloader_type")
+
+
+def flat_settings(config: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    if dataclasses.is_dataclass(config) and not isinstance(config, type):
+        config = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+    if not isinstance(config, Mapping):
+        raise SamplerConfigError(f"config={shown(config)} must be a dict, a DictConfig or a dataclass.")
+    overridden = {*overrides, *(_NAME_KEYS if any(key in overrides for key in _NAME_KEYS) else ())}
+    settings: dict[str, Any] = {}
+    for spelling in config:
+        key = str(spelling).strip().lower().replace("-", "_")
+        if key in settings:
+            raise SamplerConfigError(f"The config gives {key} twice, in two spellings. Keep one.")
+        if key not in overridden:
+            settings[key] = _plain(config, spelling)
+    check_size("The config", {key: value for key, value in settings.items() if key not in ("lengths", "dataset")})
+    return settings | {key: _plain(overrides, key) for key in overrides}
+
+
+def _plain(config: Mapping[Any, Any], key: Any) -> Any:
+    omegaconf = sys.modules.get("omegaconf")  # If it was never imported, nothing here can be one of its nodes.
+    errors = (omegaconf.errors.OmegaConfBaseException, RecursionError) if omegaconf else ()
+    try:
+        value = config[key]
+        if omegaconf and omegaconf.OmegaConf.is_config(value):
+            value = omegaconf.OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+    except errors as error:
+        raise SamplerConfigError(f"The config's {key} has no usable value: {str(error).splitlines()[0]}") from None
+    return value
