@@ -1,9 +1,8 @@
 """Lets any Hydra app use the `sampler` group of an installed megasamplers. The app's own files come first."""
 
+import megasamplers.conf  # noqa: F401  Registers the schemas.
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.plugins.search_path_plugin import SearchPathPlugin
-
-import megasamplers.conf  # noqa: F401  Registers the schemas.
 
 
 class MegasamplersSearchPathPlugin(SearchPathPlugin):

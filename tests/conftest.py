@@ -1,0 +1,23 @@
+import os
+
+import pytest
+
+# Tests fork, and OpenMP's threads don't survive that. Nothing here is large enough to gain from them.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_if_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_if_skipped((yield))
+
+
+def _fail_if_skipped(report):
+    """A missing framework must not pass for a working integration."""
+    if report.skipped:
+        report.outcome, report.longrepr = "failed", f"A skipped test counts as a failure: {report.longrepr}"
+    return report
