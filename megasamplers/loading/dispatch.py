@@ -1,0 +1,229 @@
+"""Feeds a whole process group from a loader that only its first rank reads."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from megasamplers._values import flag, shown, whole
+from megasamplers.errors import SamplerConfigError, StateMismatchError
+from megasamplers.loading._reader import Position, Reader, samplers_of
+from megasamplers.loading._rows import Share, SliceFn, count_rows, deal, split, whole_share
+from megasamplers.loading._scatter import Scatter
+from megasamplers.ranks import NoGroupYetError, find_ranks
+
+__all__ = ["DispatchLoader"]
+
+_VERSION = 1
+
+
+class _Status(NamedTuple):
+    """What every message repeats, so that any rank can answer len() and state_dict() on its own."""
+
+    epoch: int
+    position: Position
+    next_length: int | None
+
+
+class _Message(NamedTuple):
+    status: _Status
+    share: Share | None
+    last: bool
+    remainder: int
+
+
+class DispatchLoader:
+    """Reads `loader` on the first rank of `group` and sends each rank its share. Other ranks may pass None.
+
+    Each rank gets one of the loader's batches in turn; with `split_batches`, a slice of every batch; with `replicate`,
+    all of every batch. A last round that leaves a rank without data is filled with repeated rows, or with `drop_last`
+    dropped. `group` defaults to Megatron's data-parallel group if there is one, and else to the world.
+
+    Construction, iteration, `set_epoch` and `load_state_dict` are collective: all ranks of the group make the same
+    calls, and an error on the reader is raised on all. `len()` and `state_dict()` are local and equal on all ranks.
+
+    While the caller holds a pass's last batch, `end_of_dataloader` is true and `remainder` is the number of real rows
+    in that round over all ranks; otherwise it is -1. `real_rows` counts this rank's rows that aren't filler.
+    """
+
+    def __init__(
+        self,
+        loader: Iterable[Any] | None,
+        *,
+        group: dist.ProcessGroup | None = None,
+        split_batches: bool = False,
+        replicate: bool = False,
+        drop_last: bool | None = None,
+        skip_batches: int = 0,
+        slice_fn: SliceFn | None = None,
+        device: torch.device | str | int | None = None,
+        non_blocking: bool = False,
+        sharded: bool = False,
+    ) -> None:
+        self._group, rank, self._size = _find_group(group)
+        self._scatter = Scatter(self._group, rank, self._size)
+        self._split, self._replicate = flag("split_batches", split_batches), flag("replicate", replicate)
+        if self._replicate and (self._split or slice_fn is not None):
+            raise SamplerConfigError("replicate=True sends whole batches. Drop it, or split_batches and slice_fn.")
+        if slice_fn is not None and not callable(slice_fn):
+            raise SamplerConfigError(f"slice_fn={shown(slice_fn)} must be a function or None.")
+        self._slice_fn = slice_fn
+        self._device, self._non_blocking = _device(device), flag("non_blocking", non_blocking)
+        self.end_of_dataloader, self.remainder, self.real_rows = False, -1, 0
+        self._running: object | None = None
+        self._running_length: int | None = None
+
+        def start_reading() -> list[_Status]:
+            _check_loader(loader, self._size, self._replicate or flag("sharded", sharded))
+            self._drop_last = flag("drop_last", getattr(loader, "drop_last", False) if drop_last is None else drop_last)
+            per_round = 1 if self._split or self._replicate else self._size
+            self._reader = Reader(
+                loader,
+                per_round,
+                skip=whole("skip_batches", skip_batches) * per_round,
+                min_rows=(self._size if self._split else 1) if self._drop_last else None,
+                keep_filler=self._size > 1 and not (self._drop_last or self._replicate),
+            )
+            return self._statuses(self._reader.start)
+
+        self._reads = rank == 0
+        self._status: _Status = self._scatter(start_reading)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._group is None and self._size != _find_group(None)[2]:
+            raise SamplerConfigError("This DispatchLoader was built before the process group. Build it afterwards.")
+        self._end_pass()
+        this_pass = self._running = object()
+        self._running_length = self._status.next_length
+        self.end_of_dataloader, self.remainder, self.real_rows = False, -1, 0
+        failure = None
+        try:
+            while self._running is this_pass and not self.end_of_dataloader:
+                try:
+                    message = self._scatter(self._next_messages, self._device, self._non_blocking)
+                except BaseException as error:
+                    failure = error
+                    raise
+                self._status, share, self.end_of_dataloader, self.remainder = message
+                if share is not None:
+                    self.real_rows = share.real_rows
+                    yield share.batch
+        finally:
+            if self._running is this_pass:
+                self._end_pass(failure)
+
+    def __len__(self) -> int:
+        """The batches that each rank gets in the running pass, or else in the next."""
+        length = self._running_length if self._running else self._status.next_length
+        if length is None:
+            raise TypeError("This DispatchLoader has no len(), because its loader has none.")
+        return length
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch, from 0."""
+        return self._status.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Goes to the start of `epoch`. Naming the current one changes nothing, so it is safe after a resume."""
+        epoch = whole("epoch", epoch)
+        if epoch != self.epoch:
+            self._end_pass()
+            self._status = self._scatter(lambda: self._statuses(self._reader.set_epoch(epoch, self._status.position)))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch delivered, whatever has been read ahead. It loads on a group of any size."""
+        epoch, (batches, skip, saved), _ = self._status
+        inner = None if saved is None else pickle.loads(saved)
+        return {"version": _VERSION, "epoch": epoch, "batches": batches, "skip": skip, "loader": inner}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Ends any running pass and goes on from the reader's `state`, or raises on all ranks and changes nothing."""
+
+        def seek() -> list[_Status]:
+            epoch, position = _read_state(state)
+            self._reader.seek(epoch, position, self._status.position)
+            return self._statuses(position)
+
+        self._status = self._scatter(seek)
+        self._running, self.end_of_dataloader, self.remainder = None, False, -1
+
+    def _end_pass(self, failure: BaseException | None = None) -> None:
+        """Never communicates, because the garbage collector ends abandoned passes when it likes."""
+        if self._reads and self._running and not self.end_of_dataloader:
+            self._reader.stop(self.epoch, self._status.position, failure)
+        self._running = None
+
+    def _statuses(self, position: Position) -> list[_Status]:
+        return [_Status(self._reader.epoch, position, self._reader.next_length(position))] * self._size
+
+    def _next_messages(self) -> list[_Message]:
+        (batches, position), last = self._reader.read()
+        status = self._statuses(position)[0]
+        if not batches:
+            return [_Message(status, None, last, -1)] * self._size
+        filler = (self._reader.filler or batches) if last and not self._drop_last else None
+        if self._replicate:
+            shares = [whole_share(batches[0])] * self._size
+        elif self._split:
+            shares = split(batches[0], self._size, filler, self._slice_fn)
+        else:
+            shares = deal(batches, self._size, filler, self._slice_fn)
+        return [_Message(status, share, last, sum(map(count_rows, batches)) if last else -1) for share in shares]
+
+
+def _find_group(group: dist.ProcessGroup | None) -> tuple[dist.ProcessGroup | None, int, int]:
+    if group is None and dist.is_available() and dist.is_initialized():
+        megatron = sys.modules.get("megatron.core.parallel_state")
+        in_megatron = megatron is not None and megatron.model_parallel_is_initialized()
+        group = megatron.get_data_parallel_group() if megatron and in_megatron else dist.group.WORLD
+    try:
+        rank, size, _ = find_ranks(None, None, group)
+    except NoGroupYetError:
+        raise SamplerConfigError(
+            "The launcher started several processes, but there is no process group to dispatch over. "
+            "Call torch.distributed.init_process_group first."
+        ) from None
+    return group, rank, size
+
+
+def _device(device: torch.device | str | int | None) -> torch.device | None:
+    try:
+        return None if device is None else torch.empty(0, device=device).device
+    except (RuntimeError, TypeError, AssertionError) as error:  # The last is how a CPU build refuses CUDA.
+        reason = str(error).partition("\n")[0]
+        raise SamplerConfigError(f"device={shown(device)} can't be used: {reason}") from None
+
+
+def _check_loader(loader: Any, size: int, has_peers: bool) -> None:
+    if isinstance(loader, str | Mapping) or not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
+        raise SamplerConfigError(f"loader={shown(loader)} must be an iterable of batches on the group's first rank.")
+    readers = dist.get_world_size() // size if has_peers and dist.is_available() and dist.is_initialized() else 1
+    for sampler in samplers_of(loader):
+        for name in ("data_parallel_size", "num_replicas"):
+            if (shards := getattr(sampler, name, 1)) > readers:
+                raise SamplerConfigError(
+                    f"The loader's {type(sampler).__name__} has {name}={shards}, but only {readers} of those shares "
+                    f"would be read and the rest lost.\nBuild it as rank 0 with {name}=1. If each share has a group "
+                    "and a reader of its own, pass that group with sharded=True."
+                )
+
+
+def _read_state(state: Any) -> tuple[int, Position]:
+    keys = ("version", "epoch", "batches", "skip", "loader")
+    if isinstance(state, Mapping) and state.get("version", _VERSION) != _VERSION:
+        raise StateMismatchError(
+            f"The state has version={shown(state['version'])}, and this release reads {_VERSION}. Upgrade megasamplers."
+        )
+    if not isinstance(state, Mapping) or set(state) != set(keys):
+        raise StateMismatchError(f"state={shown(state)} is not a DispatchLoader's, which has {', '.join(keys)}.")
+    try:
+        epoch, batches, skip = (whole(key, state[key]) for key in ("epoch", "batches", "skip"))
+    except SamplerConfigError as error:
+        raise StateMismatchError(f"The state is damaged: {error}") from None
+    return epoch, Position(batches, skip, None if state["loader"] is None else pickle.dumps(state["loader"]))
