@@ -7,7 +7,7 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-from megasamplers._values import MAX_GLOBAL_BATCH, flag, optional_whole, suggestion, whole
+from megasamplers._values import flag, suggestion, whole
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import BucketedOrder, Order, RandpermOrder, SequentialOrder
 from megasamplers.orders.fitted import FittedOrder, fitted
@@ -16,12 +16,11 @@ from megasamplers.sampling.engine import Sampler, logger
 from megasamplers.sampling.layout import Layout
 from megasamplers.sampling.passes import Span
 from megasamplers.sampling.plan import Plan
-from megasamplers.sampling.samplers import FixedSizeSampler, derived
-from megasamplers.sampling.schedule import BatchSchedule, checked_size, ramped
+from megasamplers.sampling.samplers import ORIGINALS, FixedSizeSampler, derived
+from megasamplers.sampling.schedule import BatchSchedule, ramped
 from megasamplers.sampling.skips import Skips
 from megasamplers.sampling.steps import Steps
 
-ORIGINALS = ("original_data_parallel_size", "original_micro_batch_size", "original_global_batch_size")
 EXTRAS = (*ORIGINALS, "group", "skip_steps", "skip_samples")  # Keywords that every drop-in takes beyond NVIDIA's.
 
 
@@ -33,8 +32,6 @@ class DropIn(FixedSizeSampler):
         *FixedSizeSampler._settings,
         *("drop_last", "pad_samples_to_global_batch_size", "seed", "shuffle", "data_sharding"),
     )
-    _original_ranks: int | None = None
-    _original_micro_batch_size: int | None = None
     _rampup: BatchSchedule | None = None
     _warned = False
 
@@ -64,10 +61,7 @@ class DropIn(FixedSizeSampler):
             raise SamplerConfigError(f"global_batch_size=None, but {need} needs one. Set it.")
         if rampup_batch_size is not None and self._size is not None:
             self._rampup = ramped(rampup_batch_size, self._size)
-        self._original_ranks, self._original_micro_batch_size = (
-            optional_whole(name, extras.get(name), 1, MAX_GLOBAL_BATCH) for name in ORIGINALS[:2]
-        )
-        self._original_size = checked_size(ORIGINALS[2], extras.get(ORIGINALS[2]))
+        self._set_originals(*(extras.get(name) for name in ORIGINALS))
         self._skips = Skips(extras.get("skip_steps"), extras.get("skip_samples"))
         self._start(consumed_samples, rank, size, extras.get("group"))
 
@@ -83,18 +77,8 @@ class DropIn(FixedSizeSampler):
     def _epoch_end(self) -> str:
         return "full" if self.drop_last else "padded" if self.pad_samples_to_global_batch_size else "short"
 
-    def _original(self, layout: Layout) -> Layout:
-        """The layout that the run began with, as far as the arguments say."""
-        return Layout(
-            self._original_micro_batch_size or layout.micro_batch_size,
-            self._original_ranks or layout.data_parallel_size,
-        )
-
     def _schedule(self, layout: Layout) -> BatchSchedule:
         return self._rampup or super()._schedule(layout)
-
-    def _original_schedule(self, layout: Layout) -> BatchSchedule:
-        return super()._original_schedule(self._original(layout))
 
     def _final_original_size(self, layout: Layout) -> int:
         return self._original_schedule(layout)._thresholds[-1][1]

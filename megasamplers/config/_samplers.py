@@ -11,7 +11,7 @@ import numpy as np
 
 from megasamplers._values import choice, listed, shown, suggestion, whole
 from megasamplers.compat import _megatron, _nemo
-from megasamplers.compat._dropin import EXTRAS, ORIGINALS, DropIn
+from megasamplers.compat._dropin import EXTRAS, DropIn
 from megasamplers.config._blend import blend_order, sizes_of_concatenation
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import Order, ShuffledOrder
@@ -62,8 +62,6 @@ def sampler_from(settings: dict[str, Any], data: Any) -> Sampler:
     order = {}
     if name in _ORDERS:
         order["order"] = _call(name, _ORDERS[name], {key: values.pop(key) for key in _keys(_ORDERS[name]) & {*values}})
-        for key in ORIGINALS[:2]:  # These orders don't depend on the layout, so it doesn't matter what it was.
-            values.pop(key, None)
     if "dataset" in _keys(cls) and _is_dataset(data):
         values.setdefault("dataset", data)
     total = values.pop("total_samples", None) if name == "token_budget" else None
@@ -100,7 +98,7 @@ def keys_of(name: str, cls: type[Sampler] | None = None) -> set[str]:
     cls = cls or _SAMPLERS.get(name, PretrainingSampler)
     keys = _keys(cls) | {"total_samples"}
     if name in _ORDERS:
-        keys = keys - {"order"} | _keys(_ORDERS[name]) | {*ORIGINALS}
+        keys = keys - {"order"} | _keys(_ORDERS[name])
     if issubclass(cls, DropIn | PretrainingSampler):
         keys |= {*_SCHEDULE_KEYS, *EXTRAS}
     return keys

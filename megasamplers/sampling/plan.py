@@ -13,6 +13,7 @@ from megasamplers.sampling.layout import Layout
 from megasamplers.sampling.steps import Steps, ceil_div
 
 Batches = Iterator[tuple[int, list[int]]]  # Each batch, with consumed_samples once every rank has had its own.
+Layouts = tuple[tuple[int, Layout], ...]  # Each with the position that it holds from.
 
 _CHUNK = 8192  # The most indices worked out at once. Chunks start small, so that the first batch comes at once.
 
@@ -23,7 +24,7 @@ class Plan:
 
     order: Order
     steps: Steps
-    layouts: tuple[tuple[int, Layout], ...]  # Each with the position that it holds from. The last is today's.
+    layouts: Layouts  # The last is today's.
     epoch_end: str  # "full": every step is whole. "padded" or "short": how the last step of an epoch ends.
 
     @property
@@ -78,7 +79,7 @@ class Plan:
                 yield iter([(run_stop, self.order.take(self.positions(share, position, run_stop)).tolist())])
 
 
-def layouts_after(past: Plan | None, count: int, layout: Layout) -> tuple[tuple[int, Layout], ...]:
-    """The layouts of `past` before `count`, and `layout` from there on."""
-    earlier = tuple(entry for entry in past.layouts if entry[0] < count) if past else ()
+def layouts_after(layouts: Layouts, count: int, layout: Layout) -> Layouts:
+    """`layouts` before `count`, and `layout` from there on."""
+    earlier = tuple(entry for entry in layouts if entry[0] < count)
     return earlier if earlier and earlier[-1][1] == layout else (*earlier, (count if earlier else 0, layout))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Generic, TypeVar
 
-from megasamplers._values import MAX_GLOBAL_BATCH, choice, shown, whole
+from megasamplers._values import MAX_GLOBAL_BATCH, choice, optional_whole, shown, whole
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import Order, SequentialOrder
 from megasamplers.orders.base import mismatch
@@ -17,6 +17,7 @@ from megasamplers.sampling.schedule import BatchSchedule, as_schedule, checked_s
 from megasamplers.sampling.skips import Skips
 from megasamplers.sampling.steps import Steps, ceil_div
 
+ORIGINALS = ("original_data_parallel_size", "original_micro_batch_size", "original_global_batch_size")
 T = TypeVar("T")
 
 
@@ -40,6 +41,8 @@ class FixedSizeSampler(Sampler):
     _whole_steps = False
     _size: BatchSchedule | int | None = None
     _original_size: BatchSchedule | int | None = None
+    _original_ranks: int | None = None
+    _original_micro_batch_size: int | None = None
     _skips = Skips()
 
     def _order_for(self, layout: Layout, count: int) -> Order:
@@ -51,9 +54,21 @@ class FixedSizeSampler(Sampler):
     def _schedule(self, layout: Layout) -> BatchSchedule:
         return as_schedule(self._size or layout.round)
 
+    def _original(self, layout: Layout) -> Layout:
+        """The layout that the run began with, as far as the arguments say."""
+        return layout._replace(
+            micro_batch_size=self._original_micro_batch_size or layout.micro_batch_size,
+            data_parallel_size=self._original_ranks or layout.data_parallel_size,
+        )
+
     def _original_schedule(self, layout: Layout) -> BatchSchedule:
         """The sizes of the steps before a bare count."""
-        return as_schedule(self._original_size) if self._original_size else self._schedule(layout)
+        return as_schedule(self._original_size) if self._original_size else self._schedule(self._original(layout))
+
+    def _set_originals(self, ranks: Any, micro_batch_size: Any, global_batch_size: Any) -> None:
+        self._original_ranks = optional_whole(ORIGINALS[0], ranks, 1, MAX_GLOBAL_BATCH)
+        self._original_micro_batch_size = optional_whole(ORIGINALS[1], micro_batch_size, 1, MAX_GLOBAL_BATCH)
+        self._original_size = checked_size(ORIGINALS[2], global_batch_size)
 
     def _make_plan(self, ranks: int, count: int, past: Plan | None) -> Plan:
         layout = Layout(whole("micro_batch_size", self.micro_batch_size, 1), ranks, self._strided, self._whole_steps)
@@ -75,7 +90,8 @@ class FixedSizeSampler(Sampler):
             order = continuing(order, past.order, count)
         if self._built and order == self._built.order:
             order = self._built.order  # It may have a permutation in hand.
-        return Plan(order, steps, layouts_after(past, count, layout), epoch_end)
+        layouts = past.layouts if past else ((0, self._original(layout)),)
+        return Plan(order, steps, layouts_after(layouts, count, layout), epoch_end)
 
     @property
     def global_batch_size(self) -> Any:
@@ -104,7 +120,7 @@ class PretrainingSampler(FixedSizeSampler):
     """Yields this rank's micro-batches of `order`, in whole steps. It is a DataLoader's `batch_sampler`.
 
     `layout` is "contiguous" or "strided". The default is strided for NVIDIA's two shuffles and otherwise contiguous.
-    `original_global_batch_size` numbers the steps before a bare count, if the size was another then.
+    The `original_*` sizes number the steps before a bare count. They have no effect on the order.
 
     >>> list(PretrainingSampler(SequentialOrder(10), micro_batch_size=2, data_parallel_rank=1, data_parallel_size=2))
     [[2, 3], [6, 7]]
@@ -121,6 +137,8 @@ class PretrainingSampler(FixedSizeSampler):
         consumed_samples: int = 0,
         group: Any = None,
         layout: str | None = None,
+        original_data_parallel_size: int | None = None,
+        original_micro_batch_size: int | None = None,
         original_global_batch_size: BatchSchedule | int | None = None,
         skip_steps: Any = None,
         skip_samples: Any = None,
@@ -131,7 +149,7 @@ class PretrainingSampler(FixedSizeSampler):
         self._strided = choice("layout", layout, ("contiguous", "strided")) == "strided" if layout else order._strided
         self.micro_batch_size = whole("micro_batch_size", micro_batch_size, 1)
         self.global_batch_size = global_batch_size
-        self._original_size = checked_size("original_global_batch_size", original_global_batch_size)
+        self._set_originals(original_data_parallel_size, original_micro_batch_size, original_global_batch_size)
         self._skips = Skips(skip_steps, skip_samples)
         self._start(consumed_samples, data_parallel_rank, data_parallel_size, group)
 

@@ -120,7 +120,8 @@ class TokenBudgetSampler(Sampler):
             )
         before = Steps(past.steps.stages if past else [(0, ranks)], order._batches if self._from_zero else None)
         steps = _PackedSteps(order, before.continued(batch, [(0, ranks)]))
-        return PackedPlan(order, steps, layouts_after(past, count, Layout(1, ranks, whole_steps=True)), epoch_end)
+        layouts = layouts_after(past.layouts if past else (), count, Layout(1, ranks, whole_steps=True))
+        return PackedPlan(order, steps, layouts, epoch_end)
 
     def _read_plan(self, state: Mapping[str, Any]) -> Plan:
         def own_order(spec: Any) -> Order:
