@@ -1,0 +1,25 @@
+"""What one launch of the trainer is to do."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Job:
+    corpus: dict[str, Any]  # The arguments of Corpus.
+    sampler: dict[str, Any]  # The config for build_dataloader.
+    steps: int  # In the whole run, with those before a resume.
+    checkpoint_every: int
+    bare_count: bool = False  # Whether to resume from consumed_samples alone.
+    hold_after_step: int | None = None  # Where to wait for the kill, so that a fast run can't outrun it.
+
+    def write(self, path: Path) -> None:
+        path.write_text(json.dumps(asdict(self)))
+
+    @classmethod
+    def read(cls, path: Path) -> Job:
+        return cls(**json.loads(path.read_text()))

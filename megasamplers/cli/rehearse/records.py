@@ -1,0 +1,36 @@
+"""What the ranks really loaded. Each appends a line for every step to a file of its own in the launch's folder."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Step(NamedTuple):
+    number: int  # By the trainer's count, which doesn't rely on the sampler's.
+    samples: list[int]  # Without padding.
+    loss: float
+
+
+def append_step(folder: Path, rank: int, step: Step) -> None:
+    with (folder / f"rank-{rank}.jsonl").open("a") as file:
+        file.write(json.dumps(step) + "\n")
+
+
+def count_steps(folder: Path, ranks: int) -> int:
+    return min(len(_lines(folder, rank)) for rank in range(ranks))
+
+
+def read_steps(folder: Path, ranks: int) -> list[Step]:
+    """The steps that every rank has finished, each with the samples of all ranks, sorted."""
+    by_rank = [[Step(*json.loads(line)) for line in _lines(folder, rank)] for rank in range(ranks)]
+    return [
+        shares[0]._replace(samples=sorted(sample for share in shares for sample in share.samples))
+        for shares in zip(*by_rank, strict=False)
+    ]
+
+
+def _lines(folder: Path, rank: int) -> list[str]:
+    path = folder / f"rank-{rank}.jsonl"
+    return path.read_text().split("\n")[:-1] if path.exists() else []  # What follows the last line end is unfinished.

@@ -1,0 +1,153 @@
+"""From settings to the three launches of a rehearsal. Whatever can't work is refused here, before any starts."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from megasamplers._values import listed, number, optional_whole, shown, whole
+from megasamplers.cli.rehearse.corpus import Corpus, read_corpus
+from megasamplers.cli.rehearse.job import Job
+from megasamplers.cli.rehearse.settings import Settings
+from megasamplers.config import build_dataloader
+from megasamplers.config._blend import _is_number
+from megasamplers.errors import SamplerConfigError
+from megasamplers.loading.loader import ResumableLoader
+from megasamplers.sampling.plan import Plan
+
+_MAX_RANKS = 64  # Each is a process on this machine, as is each of its workers.
+_MAX_WORKERS = 16
+_NOT_THE_USERS = {
+    "data_parallel_size": "Set ranks and resume.ranks.",
+    "data_parallel_rank": "Each process finds its own.",
+    "total_samples": "Set data.max_samples.",
+    "consumed_samples": "Both runs start at 0. To resume from a count, set resume.bare_count=true.",
+}
+
+
+@dataclass(frozen=True)
+class Leg:
+    name: str
+    ranks: int
+    job: Job
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """The unbroken and the killed leg share a layout, because NVIDIA's shuffles depend on the one a run begins with."""
+
+    data: str
+    epochs: int
+    unbroken: Leg
+    killed: Leg
+    resumed: Leg
+    tolerance: float
+    timeout: float
+
+
+def plan_scenario(settings: Settings) -> Scenario:
+    ranks = whole("ranks", settings.ranks, 1, _MAX_RANKS)
+    later_ranks = whole("resume.ranks", settings.resume.ranks, 1, _MAX_RANKS)
+    epochs = whole("train.epochs", settings.train.epochs, 1, 1000)
+    tolerance, timeout = _not_negative("tolerance", settings.tolerance), _not_negative("timeout", settings.timeout)
+    data, arguments = read_corpus(settings.data)
+    corpus = Corpus(**arguments)
+    sampler = _training_sampler(settings.sampler, len(corpus))
+    later_sampler = dict(sampler)
+    if settings.resume.micro_batch_size is not None:
+        if "micro_batch_size" not in sampler:
+            raise SamplerConfigError(f"resume.micro_batch_size is set, but {sampler['name']} has none. Remove it.")
+        later_sampler["micro_batch_size"] = whole("resume.micro_batch_size", settings.resume.micro_batch_size, 1)
+
+    too_short = SamplerConfigError(
+        f"The data ({data}) is too short: {len(corpus)} samples of {arguments['seq_length']} bytes are fewer than the "
+        "3 steps that a kill in mid-epoch needs.\nGive a longer data.path or a larger data.max_samples, or lower "
+        "data.seq_length or the batch size."
+    )
+    if isinstance(size := sampler.get("global_batch_size"), int) and len(corpus) < size:
+        raise too_short
+    with _explained(f"With ranks={ranks}"):
+        loader = _loader(corpus, sampler, ranks)
+    _check_steps_keep_their_size(sampler, ranks, later_sampler, later_ranks)
+    plan = loader.batch_sampler._plan()
+    if _steps_to_finish(plan, 1) < 3:
+        raise too_short
+    steps = _steps_to_finish(plan, epochs)
+    kill = optional_whole("train.kill_after_step", settings.train.kill_after_step, 2, steps)
+    kill = kill or max(2, _steps_to_finish(plan, 1) // 2)
+    # The kill comes before that step's own checkpoint, so some work is always lost.
+    every = optional_whole("train.checkpoint_every", settings.train.checkpoint_every, 1, kill - 1) or min(3, kill - 1)
+
+    with _explained(f"On resuming with resume.ranks={later_ranks}"):
+        position = {"consumed_samples": plan.steps.after((kill - 1) // every * every)}
+        later_loader = _loader(corpus, later_sampler, later_ranks)
+        if settings.resume.bare_count:
+            _loader(corpus, later_sampler | position, later_ranks)
+        else:
+            later_loader.load_state_dict(loader.state_dict() | position)
+            later_loader.global_batches()
+
+    job = Job(arguments, sampler, steps, every)
+    unbroken, killed = Leg("unbroken", ranks, job), Leg("killed", ranks, replace(job, hold_after_step=kill))
+    resumed = Leg("resumed", later_ranks, replace(job, sampler=later_sampler, bare_count=settings.resume.bare_count))
+    return Scenario(data, epochs, unbroken, killed, resumed, tolerance, timeout)
+
+
+def _not_negative(name: str, value: float) -> float:
+    if number(name, value) < 0:
+        raise SamplerConfigError(f"{name}={value} is too small. It must be at least 0.")
+    return value
+
+
+def _training_sampler(given: Mapping[str, Any], samples: int) -> dict[str, Any]:
+    if given["name"] == "evaluation" or given.get("evaluation"):
+        raise SamplerConfigError(
+            "An evaluation sampler starts at sample 0 on every pass, so it has no position to resume from.\n"
+            "Rehearse a training sampler, such as sampler=shuffled."
+        )
+    for key, remedy in _NOT_THE_USERS.items():
+        if given[key] is not None and (key, given[key]) != ("consumed_samples", 0):
+            raise SamplerConfigError(f"sampler.{key}={shown(given[key])} can't be set in a rehearsal. {remedy}")
+    whole("sampler.num_workers", given["num_workers"], 0, _MAX_WORKERS)
+    sampler = {key: value for key, value in given.items() if key not in _NOT_THE_USERS}
+    if isinstance(lengths := sampler.get("lengths"), str) and lengths.endswith(".npy"):
+        raise SamplerConfigError(f"sampler.lengths={shown(lengths)} can't be set in a rehearsal. The data has its own.")
+    if sampler["name"] == "blend" and sampler["sizes"] is None:
+        weights = sampler["weights"] or [1, 1]
+        items = list(weights.values()) if isinstance(weights, Mapping) else listed("sampler.weights", weights)
+        sources = max(sum(map(_is_number, items)) or len(items), 1)  # Megatron's form has a name after each weight.
+        sampler["sizes"] = [len(range(source, samples, sources)) for source in range(sources)]
+    return sampler
+
+
+def _loader(corpus: Corpus, sampler: Mapping[str, Any], ranks: int) -> ResumableLoader:
+    loader = build_dataloader(corpus, sampler, data_parallel_rank=0, data_parallel_size=ranks)
+    loader.global_batches()  # It refuses a layout that starves a rank, and loads nothing until it is iterated.
+    return loader
+
+
+def _steps_to_finish(plan: Plan, epochs: int) -> int:
+    return plan.steps.count(plan.order.epoch_start(epochs) - 1) + 1
+
+
+def _check_steps_keep_their_size(
+    first: Mapping[str, Any], ranks: int, later: Mapping[str, Any], later_ranks: int
+) -> None:
+    if first.get("global_batch_size") or first.get("step_batch_size_schedule"):
+        return
+    if ranks * first.get("micro_batch_size", 1) != later_ranks * later.get("micro_batch_size", 1):
+        remedy = "" if first["name"] == "token_budget" else "sampler.global_batch_size, or "
+        raise SamplerConfigError(
+            f"A step of this {first['name']} sampler is one batch for each rank, so on another layout the same samples "
+            f"fall into other steps, and the weights can't agree.\nSet {remedy}resume.ranks={ranks} to keep the layout."
+        )
+
+
+@contextlib.contextmanager
+def _explained(where: str) -> Iterator[None]:
+    try:
+        yield
+    except SamplerConfigError as error:
+        raise SamplerConfigError(f"{where}: {error}") from None
