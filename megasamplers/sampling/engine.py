@@ -131,6 +131,8 @@ class Sampler:
         start, last = self._last_complete_step(plan), self._last_pass
         if self._rewinds and last and last.stop != self.consumed_samples:
             start = last.start
+        if start == 0:
+            plan.layout.check_steps(plan.steps, 0)
         return Span(start, None if self._endless else plan.pass_stop(start))
 
     def _walk(self, span: Span, source: Callable[[Plan, Span], Iterator[tuple[int, T]]]) -> Generator[T, None, None]:

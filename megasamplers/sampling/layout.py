@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from megasamplers.errors import SamplerConfigError
+from megasamplers.sampling.steps import Steps
 
 
 class Layout(NamedTuple):
@@ -31,6 +32,10 @@ class Layout(NamedTuple):
     def rank_at(self, place: int) -> int:
         """The rank that loads the sample at this place in a step."""
         return place % self.data_parallel_size if self.strided else place % self.round // self.micro_batch_size
+
+    def check_steps(self, steps: Steps, start: int) -> None:
+        for _, _, size in steps.runs(start, 2**63):
+            self.check_divides(size)
 
     def check_divides(self, size: int, name: str = "global_batch_size") -> None:
         if size % self.round:

@@ -82,8 +82,9 @@ class FixedSizeSampler(Sampler):
         cut = whole("total_samples", self.total_samples, 1) if epoch_end == "short" else None
         before = past.steps if past else Steps(cut=cut).continued(0, self._original_schedule(layout)._thresholds)
         steps = Steps(before.stages, cut).continued(count, self._schedule(layout)._thresholds)
-        for _, _, size in steps.runs(count, 2**63):  # Sizes in the past need not suit today's layout.
-            layout.check_divides(size)
+        # Sizes in the past need not suit today's layout. A sampler at 0 may be about to load state that puts the
+        # early sizes of a ramp-up in the past, so those wait for its first pass.
+        layout.check_steps(steps, count if count or past else steps.stages[-1][0])
 
         order = self._skips.cut(self._order_for(layout, count), steps)
         if past and order is not past.order:
