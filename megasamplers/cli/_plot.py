@@ -1,0 +1,47 @@
+"""Draws the batch size and the source mix over a run."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from megasamplers.cli._output import blend_of, printable, source_name
+from megasamplers.cli._rebuild import layers
+from megasamplers.errors import SamplerConfigError
+from megasamplers.sampling.plan import Plan
+
+_POINTS = 500
+_NAMED_SOURCES = 9  # With "others", as many as there are distinct default colours.
+
+
+def plot(plan: Plan, end: int, path: str) -> None:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise SamplerConfigError('--plot needs matplotlib. Install the extra "plot": pip install ".[plot]"') from None
+    last, blend = max(plan.steps.count(end), 1), blend_of(plan.order)
+    steps = sorted({1 + (last - 1) * point // _POINTS for point in range(_POINTS + 1)})
+    starts = [plan.steps.after(step - 1) for step in steps]
+    edges = [*steps, last + 1]
+
+    figure = Figure(figsize=(8, 5.5 if blend else 3), layout="constrained")
+    axes = figure.subplots(2 if blend else 1, sharex=True, squeeze=False)[:, 0]
+    axes[0].stairs([plan.steps.size_at(start) for start in starts], edges, baseline=None, linewidth=2)
+    axes[0].set(ylabel="global batch size", ylim=(0, None), xlim=(1, last + 1))
+    axes[-1].set_xlabel("step")
+    if blend:
+        cut = layers(plan.order)[0]
+        stages = np.searchsorted(blend._starts, [cut._before(start) for start in starts], "right") - 1
+        weights = [blend.weights, *(stage for _, stage in blend.changes)]
+        shares = np.array([[weight / total for weight in stage] for stage in weights for total in [sum(stage)]])
+        named = np.sort(np.argsort(-shares.max(axis=0), kind="stable")[:_NAMED_SOURCES])
+        bands, labels = shares[:, named], [printable(source_name(blend, source)) for source in named]
+        if len(named) < len(blend.orders):
+            bands, labels = np.column_stack([bands, 1 - bands.sum(axis=1)]), [*labels, "others"]
+        areas = axes[1].stackplot(edges, bands[[*stages, stages[-1]]].T, step="post")
+        axes[1].set(ylabel="share of samples", ylim=(0, 1))
+        for text in axes[1].legend(areas[::-1], labels[::-1], loc="upper left", bbox_to_anchor=(1, 1)).get_texts():
+            text.set_parse_math(False)  # A name with dollar signs is text, not TeX.
+    try:
+        figure.savefig(path, dpi=120)
+    except (OSError, ValueError) as error:
+        raise SamplerConfigError(f"--plot {path} can't be written: {error}") from None

@@ -1,0 +1,129 @@
+"""The run that a command is asked about: from a config with overrides, from saved state, or from both."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from megasamplers._files import read_tree
+from megasamplers._values import MAX_SAMPLES, shown, whole
+from megasamplers.cli._checkpoint import is_checkpoint, read_checkpoint, states_in
+from megasamplers.cli._overrides import with_overrides
+from megasamplers.cli._rebuild import builder_for
+from megasamplers.config import build_sampler
+from megasamplers.errors import SamplerConfigError
+from megasamplers.sampling.engine import Sampler
+from megasamplers.sampling.plan import Plan
+from megasamplers.sampling.state import read_count, read_plan
+
+_INPUT_HELP = """\
+FILE is a sampler's config (YAML or JSON; flat, or under `sampler:`), or saved state (JSON, or a torch or Lightning
+checkpoint). KEY=VALUE pairs override it, or stand in for it. A config needs total_samples, and data_parallel_size if
+that isn't 1. Overrides on saved state apply from its position on, as they would at a restart."""
+
+
+@dataclass(frozen=True)
+class Run:
+    plan: Plan
+    consumed_samples: int
+    build: Callable[..., Sampler]  # A new sampler with the run's settings, and keywords that override them.
+
+    def plan_at(self, position: int) -> Plan:
+        """The plan with the layout that the run had, or will have, at `position`."""
+        return replace(self.plan, layouts=tuple(entry for entry in self.plan.layouts if entry[0] <= position))
+
+
+def parser_for(command: str, description: str, examples: str) -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog=f"megasamplers {command}",
+        description=f"{description}\n\n{_INPUT_HELP}",
+        epilog=f"examples:\n{examples}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("inputs", nargs="*", metavar="FILE | KEY=VALUE", help="the run, as described above")
+    parser.add_argument("--state", metavar="FILE", help="saved state to load into the config, as a restart would")
+    parser.add_argument("--key", help="which state to use, if the checkpoint holds several")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> Any:
+        raise SamplerConfigError(f"{message}. See {self.prog} --help.")
+
+
+def add_horizon(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_mutually_exclusive_group()
+    group.add_argument("--steps", metavar="N", help="the length of the run (default: to the end of the current epoch)")
+    group.add_argument("--epochs", metavar="N", help="the same in epochs")
+    group.add_argument("--samples", metavar="N", help="the same in samples")
+
+
+def horizon(run: Run, arguments: argparse.Namespace) -> int:
+    """consumed_samples at the end of the run."""
+    order, steps = run.plan.order, run.plan.steps
+    if arguments.steps is not None:
+        return whole("consumed_samples after --steps", steps.after(whole("--steps", arguments.steps, 1)))
+    if arguments.samples is not None:
+        return steps.floor(whole("--samples", arguments.samples, 1))
+    if arguments.epochs is None:
+        return min(steps.ceil(order.epoch_start(order.epoch_at(max(run.consumed_samples - 1, 0)) + 1)), MAX_SAMPLES)
+    end = order.epoch_start(whole("--epochs", arguments.epochs, 1))
+    return steps.ceil(whole("consumed_samples after --epochs", end))
+
+
+def read_run(inputs: list[str], state_file: str | None, key: str | None) -> Run:
+    files = [item for item in inputs if "=" not in item or os.path.exists(item)]
+    overrides = [item for item in inputs if item not in files]
+    if len(files) > 1:
+        raise SamplerConfigError(f"Give one file, and overrides as KEY=VALUE. These are neither: {shown(files[1:])}.")
+    if not inputs and not state_file:
+        raise SamplerConfigError("Give a config file, saved state, or KEY=VALUE settings. See --help.")
+    tree, state = _read(files[0], key) if files else ({}, None)
+    if state_file:
+        if state is not None:
+            raise SamplerConfigError(f"{files[0]} is saved state already. With --state, give a config.")
+        if (state := _read(state_file, key)[1]) is None:
+            raise SamplerConfigError(f"--state {state_file} holds no sampler's state.")
+
+    settings = with_overrides(tree, overrides)
+    build: Callable[..., Sampler]
+    if state is None or tree or "name" in settings or "dataloader_type" in settings:
+        # The ranks of this process have nothing to do with the run that is asked about.
+        ranks = {"data_parallel_rank": 0, "data_parallel_size": settings.get("data_parallel_size") or 1}
+        build = functools.partial(build_sampler, settings, None, **ranks)
+    else:
+        count, plan = read_count(state), read_plan(state)
+        build = builder_for(plan, count, settings)
+        if not settings:
+            return Run(plan, count, build)
+    sampler = build() if state is None else build(consumed_samples=0)
+    if state is not None:
+        sampler.load_state_dict(state)
+    plan = sampler._plan()
+    plan.layout.check_steps(plan.steps, sampler.consumed_samples)
+    return Run(plan, sampler.consumed_samples, build)
+
+
+def _read(path: str, key: str | None) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """A config, or a state."""
+    path = os.path.expanduser(path)
+    binary = is_checkpoint(path)
+    tree = read_checkpoint(path) if binary else read_tree(path)
+    states = {name: state for name, state in states_in(tree).items() if key is None or key in name}
+    if not states and (binary or key or not isinstance(tree, dict) or not tree):
+        what = "no sampler's state" if binary or key else "neither a config nor a sampler's state"
+        raise SamplerConfigError(f"{path} holds {what}. For a bare count, give the config and consumed_samples=N.")
+    if not states:
+        return tree, None
+    # Lightning saves its loaders by itself too, but only the callback's state has the trainer's position.
+    preferred = {name: state for name, state in states.items() if "SamplerCheckpoint" in name} or states
+    first, *others = preferred.values()
+    if any(json.dumps(other, default=str) != json.dumps(first, default=str) for other in others):
+        raise SamplerConfigError(f"{path} holds several states. Choose one with --key: {', '.join(preferred)}.")
+    return {}, first

@@ -1,0 +1,127 @@
+"""`megasamplers check-resume`: what a resume from a bare count would do to the data."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from megasamplers._values import whole
+from megasamplers.cli._output import emit
+from megasamplers.cli._overrides import with_overrides
+from megasamplers.cli._rebuild import layers, originals
+from megasamplers.cli._run import Run, parser_for, read_run
+from megasamplers.errors import SamplerConfigError, StateMismatchError
+from megasamplers.orders import Order
+from megasamplers.orders.saved import continuing
+from megasamplers.sampling.engine import logger
+from megasamplers.sampling.samplers import ORIGINALS
+
+_MOST_COUNTED = 2**28  # Counting takes a byte and some 30 ns a sample. Past this, two shuffles' overlap is estimated.
+_PIECE = 2**18
+
+
+def main(argv: list[str]) -> int:
+    parser = parser_for(
+        "check-resume",
+        "Says how many samples a resume from consumed_samples alone, as NVIDIA's samplers do it, would repeat and\n"
+        "miss in the epoch that it lands in, and which settings make that none. FILE and KEY=VALUE describe the old\n"
+        "run and its count; --to says what changes. Exits 0 if that is safe, 1 if it is not, and 2 for bad input.",
+        "  megasamplers check-resume last.ckpt --to data_parallel_size=16\n"
+        "  megasamplers check-resume name=random total_samples=1048576 micro_batch_size=4 data_parallel_size=8 \\\n"
+        "      consumed_samples=524288 --to data_parallel_size=4",
+    )
+    parser.add_argument("--to", nargs="+", required=True, metavar="KEY=VALUE", help="the settings that change")
+    arguments = parser.parse_intermixed_args(argv)
+    level = logger.level
+    logger.setLevel(logging.ERROR)  # The warning about bare counts is the very thing that this command answers.
+    try:
+        run = read_run(arguments.inputs, arguments.state, arguments.key)
+        report = _report(run, with_overrides({}, arguments.to))
+    finally:
+        logger.setLevel(level)
+    emit(report, arguments.json, _lines)
+    return 0 if report["safe"] else 1
+
+
+def _report(run: Run, changes: dict[str, Any]) -> dict[str, Any]:
+    count = whole("consumed_samples", changes.pop("consumed_samples", run.consumed_samples))
+    if count == 0:
+        raise SamplerConfigError("consumed_samples=0, so there is nothing to resume. Give the checkpoint's count.")
+    report = {"consumed_samples": count, **_outcome(run, count, changes)}
+    began = originals(run.plan)
+    # Two settings are enough unless the length of an epoch came from the global batch size.
+    for names in () if report["same_order"] else (ORIGINALS[:2], ORIGINALS):
+        fix = {name: began[name] for name in names}
+        try:
+            if _outcome(run, count, changes | fix, counted=False)["same_order"]:
+                return report | {"settings": fix}
+        except SamplerConfigError:
+            continue
+    return report | {"settings": {} if report["same_order"] else None}
+
+
+def _outcome(run: Run, count: int, changes: dict[str, Any], counted: bool = True) -> dict[str, Any]:
+    try:
+        sampler, refusal = run.build(**changes, consumed_samples=count), None
+    except SamplerConfigError as error:
+        # If it was only the count that the sampler objected to, this gets past it. If not, it raises again.
+        sampler, refusal = run.build(**changes, consumed_samples=0), str(error).splitlines()[0]
+        sampler.load_state_dict({"consumed_samples": count}, strict=False)
+    old, new = run.plan.order, sampler.order
+    try:
+        same = new == old or continuing(new, old, count) == new
+    except StateMismatchError:
+        same = False
+    repeated, missed, exact = _damage(old, new, count) if counted and not same else (0, 0, True)
+    safe = not (repeated or missed or refusal)
+    return {
+        "safe": safe,
+        "repeated": repeated,
+        "missed": missed,
+        "exact": exact,
+        "same_order": same and not refusal,
+        "refused": refusal,
+    }
+
+
+def _damage(old: Order, new: Order, count: int) -> tuple[int, int, bool]:
+    """Samples of the old epoch that the rest of the new one repeats, those that it misses, and if that is exact."""
+    epoch = old.epoch_at(count)
+    seen, due = range(old.epoch_start(epoch), count), range(count, old.epoch_start(epoch + 1))
+    coming = range(count, new.epoch_start(new.epoch_at(count) + 1))
+    total = max(old.total_samples, new.total_samples)
+    if total <= _MOST_COUNTED:
+        will_come = np.zeros(total, bool)
+        for indices in _pieces(new, coming):
+            will_come[indices] = True
+        repeated = sum(int(will_come[indices].sum()) for indices in _pieces(old, seen))
+        return repeated, sum(int((~will_come[indices]).sum()) for indices in _pieces(old, due)), True
+    if layers(old)[1]._kind == layers(new)[1]._kind == "sequential":
+        was, now = (int(order.take([count])[0]) for order in (old, new))
+        overlap = max(min(was + len(due), now + len(coming)) - max(was, now), 0)
+        return max(was - now, 0), len(due) - overlap, not (layers(old)[0].ranges or layers(new)[0].ranges)
+    return len(seen) * len(coming) // total, len(due) * (total - len(coming)) // total, False
+
+
+def _pieces(order: Order, positions: range) -> Iterator[np.ndarray]:
+    for start in range(0, len(positions), _PIECE):
+        indices = order.take(positions[start : start + _PIECE])
+        yield indices[indices >= 0]
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    about = "" if report["exact"] else "about "
+    yield (
+        f"{'Safe' if report['safe'] else 'Unsafe'}: a resume from consumed_samples={report['consumed_samples']} would "
+        f"repeat {about}{report['repeated']:,} and miss {about}{report['missed']:,} samples of this epoch."
+    )
+    if report["refused"]:
+        yield f"As given, it would not start: {report['refused']}"
+    if report["settings"]:
+        yield "To go on in the same order, with none repeated or missed, load the saved state or add:"
+        yield "  " + " ".join(f"{name}={value}" for name, value in report["settings"].items())
+    elif report["settings"] is None:
+        yield "No original_* setting brings back the old order, because more than the layout changes."

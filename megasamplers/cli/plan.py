@@ -1,0 +1,154 @@
+"""`megasamplers plan`: what a run will do, before it does it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from megasamplers.cli._output import blend_of, emit, source_name, table
+from megasamplers.cli._rebuild import layers
+from megasamplers.cli._run import Run, add_horizon, horizon, parser_for, read_run
+from megasamplers.orders import BlendedOrder, Order
+from megasamplers.orders.fitted import FittedOrder
+from megasamplers.orders.packed import PackedOrder
+
+_MOST_ROWS = 40  # In text. JSON has them all.
+
+
+def main(argv: list[str]) -> int:
+    parser = parser_for(
+        "plan",
+        "Summarises a run: its steps, epochs, batch sizes and sources, the samples that it never uses, the memory\n"
+        "that the order takes, and the data-parallel sizes that it could go on with.",
+        "  megasamplers plan sampler.yaml --steps 100000 --plot plan.png\n"
+        "  megasamplers plan name=shuffled total_samples=1e12 micro_batch_size=4 global_batch_size=2048",
+    )
+    add_horizon(parser)
+    parser.add_argument("--plot", metavar="FILE", help='draw the batch size and source mix (needs the extra "plot")')
+    arguments = parser.parse_intermixed_args(argv)
+    run = read_run(arguments.inputs, arguments.state, arguments.key)
+    end = horizon(run, arguments)
+    if arguments.plot:
+        from megasamplers.cli._plot import plot
+
+        plot(run.plan, end, arguments.plot)
+    emit(_report(run, end), arguments.json, _lines)
+    return 0
+
+
+def _report(run: Run, end: int) -> dict[str, Any]:
+    order, steps, layout = run.plan.order, run.plan.steps, run.plan.layout
+    cut, core = layers(order)
+    epoch = order.epoch_at(end)
+    epoch_start, epoch_stop = order.epoch_start(epoch), order.epoch_start(epoch + 1)
+    reached = cut._before(end - 1) + 1 if end else 0
+    report = {
+        "order": core._kind,
+        "total_samples": order.total_samples,
+        "consumed_samples": run.consumed_samples,
+        "steps_done": steps.count(run.consumed_samples),
+        "steps": steps.count(end),
+        "samples": end,
+        "epochs": epoch + (end - epoch_start) / (epoch_stop - epoch_start),
+        "micro_batch_size": layout.micro_batch_size,
+        "data_parallel_size": layout.data_parallel_size,
+        "never_used": _never_used(cut.order),
+        "left_out_of_each_epoch": max(order.total_samples - _last_epoch_length(cut.order), 0),
+        "skipped": reached - end,
+        "memory_bytes_per_rank": _memory(core),
+    }
+    if isinstance(order, PackedOrder):
+        return report | {"micro_batch_size": None, "batches_per_epoch": order._batches, "padding_waste": order._waste}
+    future = math.gcd(*(size for _, _, size in steps.runs(run.consumed_samples, 2**63)))
+    report["data_parallel_sizes"] = _divisors(future // layout.micro_batch_size)
+    report["stages"] = [
+        {
+            "first_step": steps.count(start) + 1,
+            "last_step": steps.count(stop),
+            "start": start,
+            "global_batch_size": size,
+        }
+        for start, stop, size in steps.runs(0, end)
+        if steps.count(stop) > steps.count(start)
+    ]
+    if blend := blend_of(order):
+        drawn = blend._drawn(reached)
+        for start, stop in (skipped for skipped in cut.ranges if skipped[0] < reached):
+            drawn = drawn - (blend._drawn(stop) - blend._drawn(start))
+        report["sources"] = [
+            {
+                "name": source_name(blend, i),
+                "size": size,
+                "drawn": count,
+                "share": count / max(end, 1),
+                "epochs": count / size,
+            }
+            for i, (size, count) in enumerate(zip(np.diff(blend._offsets).tolist(), drawn.tolist(), strict=True))
+        ]
+    return report
+
+
+def _last_epoch_length(order: Order) -> int:
+    return order.lengths[-1][1] if isinstance(order, FittedOrder) else order.epoch_start(1)
+
+
+def _never_used(order: Order) -> int:
+    """The samples that no epoch would use, however long the run."""
+    cut, core = layers(order)
+    if isinstance(core, BlendedOrder):
+        weights = zip(core.weights, *(stage for _, stage in core.changes), strict=True)
+        return sum(_never_used(o) if any(w) else o.total_samples for o, w in zip(core.orders, weights, strict=True))
+    used = core.epoch_start(1)
+    if isinstance(cut.order, FittedOrder) and core._kind == "sequential":  # A shuffle drops another tail each time.
+        used = min(used, max(length for _, length in cut.order.lengths))
+    return order.total_samples - used
+
+
+def _memory(order: Order) -> int:
+    """The bytes in the order's tables."""
+    if isinstance(order, BlendedOrder):
+        return sum(_memory(layers(source)[1]) for source in order.orders)
+    if isinstance(order, PackedOrder):
+        return 8 * (1 + order.shuffle) * order.epoch_start(1) + 24 * order._batches
+    return 4 * getattr(order, "_bucket_size", 0)
+
+
+def _divisors(number: int) -> list[int]:
+    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    memory = report["memory_bytes_per_rank"]
+    yield "Order: {order}, over {total_samples:,} samples".format(**report)
+    yield "Run: {steps:,} steps, {samples:,} samples, {epochs:.4g} epochs".format(**report)
+    if report["consumed_samples"]:
+        yield "Position: {steps_done:,} steps done, consumed_samples={consumed_samples}".format(**report)
+    yield "Samples never used: {never_used:,}".format(**report)
+    yield "Samples left out of each epoch: {left_out_of_each_epoch:,}; skipped: {skipped:,}".format(**report)
+    yield f"Memory per rank: {f'{memory / 1e6:,.1f} MB' if memory else 'constant, with no table'}"
+    if "stages" not in report:
+        yield "Batches: {batches_per_epoch:,} an epoch, with {padding_waste:.2%} padding".format(**report)
+        yield "Data-parallel sizes that work: any"
+        return
+    sizes = ", ".join(map(str, report["data_parallel_sizes"]))
+    yield f"Data-parallel sizes that work with micro_batch_size={report['micro_batch_size']}: {sizes}"
+    stages = [
+        ("{first_step} to {last_step}".format(**row), row["start"], row["global_batch_size"])
+        for row in report["stages"]
+    ]
+    yield from _section("Batch sizes", ("steps", "from sample", "global batch"), stages)
+    if "sources" in report:
+        formats = ("{name}", "{size:,}", "{drawn:,}", "{share:.2%}", "{epochs:.3g}")
+        sources = [[cell.format(**row) for cell in formats] for row in report["sources"]]
+        yield from _section("Sources", ("name", "size", "drawn", "share", "times through"), sources)
+
+
+def _section(title: str, header: tuple[str, ...], rows: list[Any]) -> Iterator[str]:
+    yield f"{title}:"
+    yield from table(header, rows[:_MOST_ROWS])
+    if len(rows) > _MOST_ROWS:
+        yield f"  and {len(rows) - _MOST_ROWS:,} more: --json lists them all."
