@@ -70,8 +70,9 @@ def plan_scenario(settings: Settings) -> Scenario:
         raise too_short
     with _explained(f"With ranks={ranks}"):
         loader = _loader(corpus, sampler, ranks)
+        plan = loader.batch_sampler._plan()
+        plan.layout.check_steps(plan.steps, 0)  # A sampler leaves a ramp-up's early sizes until its first pass.
     _check_steps_keep_their_size(sampler, ranks, later_sampler, later_ranks)
-    plan = loader.batch_sampler._plan()
     if _steps_to_finish(plan, 1) < 3:
         raise too_short
     steps = _steps_to_finish(plan, epochs)

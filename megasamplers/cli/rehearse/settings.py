@@ -16,7 +16,7 @@ from hydra.errors import HydraException
 from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from megasamplers._values import choice, listed, number, shown, suggestion, whole
+from megasamplers._values import choice, number, shown, suggestion, whole
 from megasamplers.config.schemas import SCHEMAS
 from megasamplers.errors import SamplerConfigError
 
@@ -105,7 +105,8 @@ def _check_known(key: str, base: Mapping[str, Any]) -> None:
     owners = [name for name, schema in SCHEMAS.items() if key in (f"sampler.{leaf}" for leaf in vars(schema()))]
     if owners:
         raise SamplerConfigError(f"{key} is not a setting of {base['sampler']['name']}, but of {', '.join(owners)}.")
-    hint = suggestion(key, [name for name in known if name.endswith(f".{key}")] or [*known, "sampler"])
+    nested = [name for name in known if name.endswith(f".{key}")]
+    hint = suggestion(nested[0] if nested else key, [*known, "sampler"])
     raise SamplerConfigError(f"{shown(key)} is not a setting.{hint} `megasamplers rehearse --help` lists them.")
 
 
@@ -114,8 +115,6 @@ def _override(key: str, value: str) -> str:
     with contextlib.suppress(SamplerConfigError):
         number(key, value)
         return f"{key}={whole(key, value, -(2**64), 2**64)}"
-    if "[" in value:
-        listed(key, value)  # Refuses deep nesting, on which Hydra's parser would spend minutes.
     with contextlib.suppress(HydraException):
         if not OverridesParser.create().parse_overrides([f"{key}={value}"])[0].is_sweep_override():
             return f"{key}={value}"
