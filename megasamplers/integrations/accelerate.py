@@ -1,0 +1,133 @@
+"""Joins a ResumableLoader to an Accelerator, which would otherwise split its batches among the ranks a second time."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+from typing import Any
+
+from megasamplers._values import shown
+from megasamplers.errors import SamplerConfigError
+from megasamplers.loading.global_batch import GlobalBatch
+from megasamplers.loading.loader import ResumableLoader
+from megasamplers.sampling.plan import Plan
+
+try:
+    from accelerate import Accelerator
+    from accelerate.utils import send_to_device
+except ImportError as error:
+    raise ImportError(
+        'This integration needs Accelerate. Install the extra megasamplers[accelerate]: pip install ".[accelerate]"'
+    ) from error
+
+__all__ = ["prepare"]
+
+
+def prepare(accelerator: Accelerator, loader: ResumableLoader) -> ResumableLoader:
+    """Takes the place of `accelerator.prepare(loader)`. The result has the same position and batches as `loader`.
+
+    It moves batches to the accelerator's device, is part of `save_state` and `load_state`, and keeps `accumulate` and
+    `gather_for_metrics` informed of where steps and passes end.
+    """
+    if not isinstance(loader, ResumableLoader):
+        raise SamplerConfigError(f"loader={shown(loader)} must be a ResumableLoader. build_dataloader makes one.")
+    loader = loader._source if isinstance(loader, _PreparedLoader) else loader
+    sampler = loader.batch_sampler
+    _check_ranks(accelerator, sampler)
+    plan = sampler._plan()
+    if sampler._from_zero and _micro_batches(plan, 0) > 1:
+        warnings.warn(
+            f"With global_batch_size={sampler.global_batch_size}, padding can reach beyond the last batch, where "
+            "gather_for_metrics doesn't drop it. Leave global_batch_size out, or drop the rows marked is_padding.",
+            stacklevel=2,
+        )
+    # An evaluation has no position to save, and a resumed run may well have other evaluation sets.
+    if not sampler._from_zero and not any(known is loader for known in accelerator._custom_objects):
+        accelerator.register_for_checkpointing(loader)
+    vars(loader)["_is_accelerate_prepared"] = True  # accelerator.prepare passes over what has this mark.
+    return _PreparedLoader(accelerator, loader)
+
+
+class _PreparedLoader(ResumableLoader):
+    """A view of a loader. They share the sampler, and so the position."""
+
+    def __init__(self, accelerator: Accelerator, source: ResumableLoader) -> None:
+        vars(self).update(vars(source))
+        self._accelerator, self._source = accelerator, source
+        self.end_of_dataloader, self.remainder = False, -1  # Accelerate reads these from its active loader.
+
+    def __iter__(self) -> Generator[Any, None, None]:  # type: ignore[override]
+        sampler, gradient_state = self.batch_sampler, self._accelerator.gradient_state
+        start = sampler._last_complete_step(sampler._plan())
+        self._before_batch(start)
+        self.end_of_dataloader, self.remainder = False, -1
+        gradient_state._add_dataloader(self)
+        try:
+            for batch in self._source:
+                stop, self.is_padding = self.consumed_samples, self._source.is_padding
+                self.end_of_dataloader = stop == sampler._last_pass.stop
+                self.remainder = _real_rows(sampler._plan(), start, stop) if self.end_of_dataloader else -1
+                yield self._on_device(batch)
+                if not self.end_of_dataloader:
+                    self._before_batch(start := stop)
+        finally:
+            gradient_state._remove_dataloader(self)
+
+    def global_batches(self) -> Iterator[GlobalBatch]:
+        return map(self._begin_step, self._source.global_batches())
+
+    def _begin_step(self, step: GlobalBatch) -> GlobalBatch:
+        self._restart_accumulation()
+        return replace(step, micro_batches=[self._on_device(batch) for batch in step])
+
+    def _before_batch(self, start: int) -> None:
+        plan = self.batch_sampler._plan()
+        if not self._sets_steps() or plan.layout.whole_steps or plan.steps.floor(start) != start:
+            return
+        accumulation, needed = self._accelerator.gradient_accumulation_steps, _micro_batches(plan, start)
+        if accumulation not in (1, needed):  # With 1, the loop does any accumulation by itself.
+            raise SamplerConfigError(
+                f"gradient_accumulation_steps={accumulation}, but the step at consumed_samples={start} has {needed} "
+                f"micro-batches on each rank, so checkpoints would fall inside steps.\nSet it to {needed}. If the "
+                "global batch size changes, loop over global_batches() and set it to each one's num_microbatches."
+            )
+        self._restart_accumulation()
+
+    def _restart_accumulation(self) -> None:
+        """Accelerate syncs when its count divides, and restores a count that may be from mid-step or another layout."""
+        if self._sets_steps():
+            self._accelerator.step = 0
+
+    def _sets_steps(self) -> bool:
+        return not self.batch_sampler._from_zero and getattr(self.batch_sampler, "_size", None) is not None
+
+    def _on_device(self, batch: Any) -> Any:
+        accelerator = self._accelerator
+        if not accelerator.device_placement:
+            return batch
+        return send_to_device(batch, accelerator.device, non_blocking=accelerator.non_blocking)
+
+
+def _check_ranks(accelerator: Accelerator, sampler: Any) -> None:
+    peers = getattr(getattr(accelerator, "parallelism_config", None), "non_data_parallel_size", 1)
+    size = accelerator.num_processes // peers
+    rank = accelerator.process_index if peers == 1 else sampler.data_parallel_rank
+    if (sampler.data_parallel_rank, sampler.data_parallel_size) != (rank, size):
+        remedy = "Leave both as None" if peers == 1 else "Give the sampler the data-parallel group as group="
+        raise SamplerConfigError(
+            f"The sampler has data_parallel_rank={sampler.data_parallel_rank} and data_parallel_size="
+            f"{sampler.data_parallel_size}, but this is process {accelerator.process_index} of an Accelerator with "
+            f"{size} data-parallel ranks.\n{remedy}, and build the loader after the Accelerator."
+        )
+
+
+def _micro_batches(plan: Plan, start: int) -> int:
+    return 1 if plan.layout.whole_steps else plan.steps.size_at(start) // plan.layout.round
+
+
+def _real_rows(plan: Plan, start: int, stop: int) -> int:
+    """How many leading rows of the gathered batch `[start, stop)` to keep. To Accelerate, 0 means all."""
+    if plan.epoch_end != "padded" or plan.layout.strided:  # Strided padding doesn't come last once it is gathered.
+        return 0
+    return int((plan.order.take(range(start, stop)) >= 0).sum())
