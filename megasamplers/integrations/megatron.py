@@ -1,0 +1,102 @@
+"""A ResumableLoader as the data iterator of Megatron-LM's `--dataloader-type external`."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from megasamplers._values import shown
+from megasamplers.errors import SamplerConfigError
+from megasamplers.loading._calculator import check_sizes, check_updated, live_calculator
+from megasamplers.loading.global_batch import split
+from megasamplers.loading.loader import ResumableLoader, _check_no_rank_starves
+from megasamplers.sampling.passes import Span
+from megasamplers.sampling.state import write_state
+
+try:
+    import megatron.core  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        'This integration needs Megatron Core. Install the extra megasamplers[megatron]: pip install ".[megatron]"'
+    ) from error
+
+__all__ = ["ExternalIterator", "external_iterator"]
+
+
+def external_iterator(loader: ResumableLoader) -> ExternalIterator:
+    """This rank's micro-batches, for ever, with `save_state` and `restore_state`."""
+    return ExternalIterator(loader)
+
+
+class ExternalIterator(Iterator[Any]):
+    """Hands out micro-batches as they are loaded, and checks each step against Megatron's micro-batch calculator."""
+
+    def __init__(self, loader: ResumableLoader) -> None:
+        if not isinstance(loader, ResumableLoader):
+            raise SamplerConfigError(f"loader={shown(loader)} must be a ResumableLoader. build_dataloader makes one.")
+        self.loader, self._sampler = loader, loader.batch_sampler
+        self._batches: Iterator[Any] = iter(())
+        self._pass: Span | None = None
+        self._pending: deque[Any] = deque()  # What is left of a batch sampler's share of a step.
+
+    def __next__(self) -> Any:
+        self._follow_loader()
+        if not self._pending:
+            self._load()
+        return self._pending.popleft()
+
+    def save_state(self) -> dict[str, Any]:
+        """The loader's state at the last step that was handed out whole. It is the same on all ranks."""
+        self._follow_loader()
+        if not self._pending or self._sampler._from_zero:
+            return self.loader.state_dict()
+        plan = self._sampler._plan()
+        return write_state(plan, plan.steps.floor(self.loader.consumed_samples - 1))
+
+    def restore_state(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Goes on from what `save_state` gave, or from the contents of any rank's file that Megatron wrote it to."""
+        wrapped = isinstance(state, Mapping) and "dataloader_state_dict" in state
+        self.loader.load_state_dict(state["dataloader_state_dict"] if wrapped else state, strict)
+
+    def _follow_loader(self) -> None:
+        latest = self._sampler._last_pass
+        if latest is None:  # It has been moved by a seek or a load.
+            self._batches, self._pass = iter(()), None
+            self._pending.clear()
+        elif self._pass is not None and latest is not self._pass:
+            raise SamplerConfigError(
+                "Something else has read from this external_iterator's loader, so each would miss batches.\n"
+                "Build one loader for each iterator, such as each model chunk's."
+            )
+
+    def _load(self) -> None:
+        sampler, plan = self._sampler, self._sampler._plan()
+        start = sampler._last_complete_step(plan)
+        if start == sampler.consumed_samples or self._pass is None:
+            self._check_step(start)
+        try:
+            batch = next(self._batches)
+        except StopIteration:
+            _check_no_rank_starves(plan, start, micro_batches=True)
+            self._batches, self._pass = iter(self.loader), None
+            batch = next(self._batches)
+            self._pass = sampler._last_pass
+        rows = len(self.loader.is_padding)
+        size = sampler.micro_batch_size or rows
+        self._pending.extend(split(batch, rows, size, self.loader.collate_fn) if plan.layout.whole_steps else [batch])
+
+    def _check_step(self, start: int) -> None:
+        calculator = live_calculator(self.loader)
+        if calculator is None:
+            return
+        # Like Megatron's own, a sampler with no global batch size leaves it to Megatron to group the micro-batches.
+        with_steps = self._sampler._size is not None
+        check_sizes(calculator, self._sampler, start, with_steps)
+        if with_steps:
+            check_updated(calculator, start)  # The schedule that is calling has already asked it how many to pull.
+        if self._sampler._plan().epoch_end == "short":
+            raise SamplerConfigError(
+                "With drop_last=False an epoch ends in a short step, but Megatron pulls and counts whole ones.\n"
+                "Set drop_last=True or pad_samples_to_global_batch_size=True."
+            )
