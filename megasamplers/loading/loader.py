@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from megasamplers._values import shown
 from megasamplers.errors import SamplerConfigError
+from megasamplers.loading._calculator import checked_steps
 from megasamplers.loading._fetching import Feed, Fetched, Fetcher, requests, start_worker
 from megasamplers.loading.global_batch import GlobalBatch, split
 from megasamplers.sampling.engine import Sampler
@@ -89,7 +90,7 @@ class ResumableLoader(DataLoader[Any]):
     def global_batches(self) -> Iterator[GlobalBatch]:
         """One GlobalBatch for each step, for ever. A step counts as consumed once it has been yielded."""
         _check_no_rank_starves(self.batch_sampler._plan(), self.consumed_samples, micro_batches=True)
-        return self._steps()
+        return checked_steps(self, self._steps())
 
     def _steps(self) -> Iterator[GlobalBatch]:
         sampler = self.batch_sampler
