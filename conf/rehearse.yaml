@@ -29,5 +29,6 @@ sampler_defaults:
   micro_batch_size: 2
   global_batch_size: 32
   num_workers: 1
+  multiprocessing_context: fork
   weights: [2, 1]
   max_tokens: 256

@@ -157,7 +157,7 @@ def check(options: argparse.Namespace, folder: Path, sleep: Callable[[float], No
     torch.optim.AdamW([torch.zeros(1)]).step()  # For its imports, which take longer than a whole launch.
 
     _, corpus = read_corpus(Data(max_samples=SAMPLES, seq_length=32))
-    sampler = {"name": options.sampler, "global_batch_size": GLOBAL_BATCH}
+    sampler = {"name": options.sampler, "global_batch_size": GLOBAL_BATCH, "multiprocessing_context": "fork"}
     job = Job(corpus, sampler, steps=2**40, checkpoint_every=STEPS_IN_TWO_EPOCHS, bare_count=options.bare_count)
     rng, run = random.Random(options.seed), Run(job, folder / "interrupted", sleep)
     for kill in range(1, options.kills + 1):

@@ -122,6 +122,7 @@ def test_a_file_that_cant_be_used_is_refused(tmp_path, capsys, content, message)
         ("train.kill_after_step=33", "The limit is 32"),
         ("train.checkpoint_every=8", "The limit is 7"),
         ("sampler.data_parallel_size=8", "Set ranks and resume.ranks"),
+        ("sampler.multiprocessing_context=spawn", "leaves their semaphores behind"),
         ("sampler=evaluation", "no position to resume from"),
         ("sampler=token_budget", "Set resume.ranks=2"),
         ("sampler.global_batch_size=null", "Set sampler.global_batch_size"),

@@ -32,7 +32,6 @@ def rehearse_forked(folder, *overrides):
         ("sampler=vision sampler.data_sharding=false sampler.step_batch_size_schedule=0:16,32:48", [16, 16, *[48] * 4]),
         ("sampler=sequential sampler.skip_steps=[2] data.max_samples=128", [32] * 7),
         ("sampler=sequential sampler.drop_last=false", [32, 32, 32, 4] * 2),
-        ("sampler=batch sampler.drop_last=false sampler.pad_samples_to_global_batch_size=true", [32, 32, 32, 4] * 2),
         ("sampler=random_batch ranks=1 resume.ranks=2", [32] * 6),
         ("sampler=blend sampler.weights=[0.5,web,0.3,code,0.2,books]", [32] * 7),
         ("sampler=token_budget sampler.max_sentences=5 resume.ranks=2", [10] * 20),
@@ -43,6 +42,15 @@ def test_every_training_sampler_resumes_to_the_same_steps_and_weights(tmp_path, 
     report = rehearse_forked(tmp_path, *overrides.split())
     assert report.agree, report.as_text()
     assert [len(step.samples) for step in report.interrupted] == sizes
+
+
+def test_padding_crosses_from_workers_under_a_long_temporary_path_and_is_not_counted(tmp_path, monkeypatch):
+    (long_path := tmp_path / ("x" * 110)).mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(long_path))
+    padded = ("sampler=batch", "sampler.drop_last=false", "sampler.pad_samples_to_global_batch_size=true")
+    report = rehearse_forked(tmp_path, *padded, "sampler.num_workers=1", "sampler.timeout=60")
+    assert report.agree, report.as_text()
+    assert [len(step.samples) for step in report.interrupted] == [32, 32, 32, 4] * 2
 
 
 def test_a_bare_count_fails_and_the_report_gives_the_remedy(tmp_path):

@@ -6,6 +6,7 @@ import gc
 import os
 import signal
 import sys
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,6 +33,7 @@ def die_with(lifeline: int) -> None:
 
 def run_rank(job: Job, folder: Path, checkpoint: Path, rank: int, ranks: int) -> None:
     """Joins the other ranks, trains, and records each step in `folder`."""
+    import torch
     import torch.distributed as dist
 
     from megasamplers.cli.rehearse.trainer import train
@@ -48,6 +50,8 @@ def run_rank(job: Job, folder: Path, checkpoint: Path, rank: int, ranks: int) ->
         while step == job.hold_after_step:
             signal.pause()
 
+    # A worker's tensor (the padding mark) would cross through a socket in TMPDIR, whose path may be too long for one.
+    ForkingPickler.register(torch.Tensor, lambda tensor: (torch.from_numpy, (tensor.numpy(),)))
     # The usual TCP store would listen on every interface.
     dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), ranks), rank=rank, world_size=ranks)
     train(job, checkpoint, record)

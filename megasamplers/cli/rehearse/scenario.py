@@ -112,6 +112,11 @@ def _training_sampler(given: Mapping[str, Any], samples: int) -> dict[str, Any]:
         if given[key] is not None and (key, given[key]) != ("consumed_samples", 0):
             raise SamplerConfigError(f"sampler.{key}={shown(given[key])} can't be set in a rehearsal. {remedy}")
     whole("sampler.num_workers", given["num_workers"], 0, _MAX_WORKERS)
+    if given["multiprocessing_context"] != "fork":
+        raise SamplerConfigError(
+            f"sampler.multiprocessing_context={shown(given['multiprocessing_context'])} can't be rehearsed: unless "
+            "workers are forked, SIGKILL leaves their semaphores behind. Leave it out."
+        )
     sampler = {key: value for key, value in given.items() if key not in _NOT_THE_USERS}
     if isinstance(lengths := sampler.get("lengths"), str) and lengths.endswith(".npy"):
         raise SamplerConfigError(f"sampler.lengths={shown(lengths)} can't be set in a rehearsal. The data has its own.")
