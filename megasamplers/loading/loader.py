@@ -48,6 +48,8 @@ class ResumableLoader(DataLoader[Any]):
     batch_sampler: Any
 
     def __init__(self, dataset: Any, batch_sampler: Any, **dataloader_kwargs: Any) -> None:
+        # Trainer.predict builds the loader again, around a wrapper of its sampler.
+        batch_sampler = getattr(batch_sampler, "_batch_sampler", batch_sampler)
         if not isinstance(batch_sampler, Sampler):
             raise SamplerConfigError(
                 f"batch_sampler={shown(batch_sampler)} is not a megasamplers sampler, so its position is unknown."
@@ -64,6 +66,9 @@ class ResumableLoader(DataLoader[Any]):
         _check_length(dataset, batch_sampler.total_samples)
         if batch_sampler._built:
             _check_no_rank_starves(batch_sampler._built, batch_sampler.consumed_samples)
+        # predict would repeat the arguments it has recorded, and give batch_sampler twice. Now it reads attributes.
+        if "batch_sampler" in vars(self).get("__pl_saved_arg_names", ()):
+            del vars(self)["__pl_saved_args"]
         batch_sampler._rewinds = False
         self.is_padding: list[bool] = []
         self._inner: DataLoader[Fetched] | None = None
