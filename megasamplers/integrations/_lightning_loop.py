@@ -1,0 +1,193 @@
+"""All that touches Lightning's private state: the fit loop's counters, its data fetcher, and their checkpoint keys.
+
+Lightning counts in per-rank batches, and its logic for restarts differs from release to release. So none of that logic
+is used. To Lightning a resumed epoch is a new one, whose counters are moved forward before its first batch.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from megasamplers.errors import SamplerConfigError, StateMismatchError
+
+_COUNTERS = ("ready", "started", "processed", "completed")
+_WRAPPED = ("on_run_start", "on_advance_end")
+_PROGRESS = ("epoch_progress", "epoch_loop.batch_progress")
+_OPTIMIZER_STEPS = "epoch_loop.automatic_optimization.optim_progress.optimizer.step.current"
+_NEEDED = (
+    *(f"fit_loop.{name}.{span}.{count}" for name in _PROGRESS for span in ("total", "current") for count in _COUNTERS),
+    *(f"fit_loop._data_fetcher.{name}" for name in ("iterator", "fetched", "length", "done")),
+    *(f"fit_loop.epoch_loop.{name}" for name in (*_WRAPPED, "update_lr_schedulers", "batch_progress.is_last_batch")),
+    *(f"fit_loop.{loop}_restarting" for loop in ("", "epoch_loop.", "epoch_loop.val_loop.")),
+    *(f"fit_loop.{_OPTIMIZER_STEPS}.completed", "fit_loop.max_batches", "_logger_connector._callback_metrics"),
+)
+_TESTED = "SamplerCheckpoint is tested with Lightning 2.4.0 and 2.6.6: use one of those, or upgrade megasamplers."
+
+
+def _find(root: Any, path: str) -> Any:
+    try:
+        return functools.reduce(getattr, path.split("."), root)
+    except AttributeError:
+        raise SamplerConfigError(f"This Lightning's loops are of an unknown shape: no {path}.\n{_TESTED}") from None
+
+
+def splits_by_rank(trainer: Any) -> bool:
+    """Whether Lightning will try to put a DistributedSampler into each loader."""
+    return all(
+        _find(trainer, f"_accelerator_connector.{name}") for name in ("use_distributed_sampler", "is_distributed")
+    )
+
+
+def take_over_checkpoint(checkpoint: dict[str, Any], epoch: int | None) -> list[Any]:
+    """Removes and returns the loader states that Lightning would load, and marks `epoch` as the one in progress.
+
+    A run that `max_steps` stopped counts its last epoch as over, and `max_epochs` would then skip the rest of it.
+    """
+    try:
+        loop = checkpoint["loops"]["fit_loop"]
+        known = all(set(loop[name][span]) == {*_COUNTERS} for name in _PROGRESS for span in ("total", "current"))
+        known = known and isinstance(loop["state_dict"], dict)
+    except (KeyError, TypeError):
+        known = False
+    if not known:
+        raise StateMismatchError(f"The checkpoint's loops['fit_loop'] is of an unknown shape.\n{_TESTED}")
+    if epoch is not None:
+        for span in ("total", "current"):
+            loop["epoch_progress"][span].update(ready=epoch + 1, started=epoch + 1, processed=epoch, completed=epoch)
+    return loop["state_dict"].pop("combined_loader", [])
+
+
+def watch_loaders(trainer: Any, then: Callable[[Any], None] | None) -> None:
+    """Calls back with each loader just before Lightning first asks for its length. None ends that."""
+    strategy = trainer.strategy
+    if isinstance(vars(strategy).get("process_dataloader"), _Watch):
+        del strategy.process_dataloader
+    if then:
+        strategy.process_dataloader = _Watch(strategy.process_dataloader, then)
+
+
+class _Watch(NamedTuple):
+    process: Callable[[Any], Any]
+    then: Callable[[Any], None]
+
+    def __call__(self, loader: Any) -> Any:
+        loader = self.process(loader)
+        self.then(loader)
+        return loader
+
+
+def _set(tracker: Any, count: int) -> None:
+    vars(tracker).update({name: count for name in _COUNTERS if hasattr(tracker, name)})
+
+
+class FitLoop:
+    """A Trainer's fit loop, from `on_train_start` on."""
+
+    def __init__(self, trainer: Any) -> None:
+        for path in _NEEDED:
+            _find(trainer, path)
+        self._trainer, self._fit, self._epoch = trainer, trainer.fit_loop, trainer.fit_loop.epoch_loop
+        self._originals = {name: getattr(self._epoch, name) for name in _WRAPPED}
+
+    def take_over(self, epoch: int, before_epoch: Callable[[], None], after_batch: Callable[[], None]) -> None:
+        """Has Lightning begin `epoch` afresh, and call back at two points for which it has no hook.
+
+        `before_epoch` comes once it has reset its counters and its fetcher, and `after_batch` after any validation.
+        """
+        for loop in (self._fit, self._epoch, self._epoch.val_loop):
+            loop._restarting = False
+            if hasattr(loop, "on_iteration_done"):  # Newer releases keep more flags, which this clears.
+                loop.on_iteration_done()
+        _set(self._fit.epoch_progress.total, epoch)
+        _set(self._fit.epoch_progress.current, epoch)
+
+        def call(original: Callable[..., None], then: Callable[[], None], *args: Any) -> None:
+            original(*args)
+            then()
+
+        for name, then in zip(_WRAPPED, (before_epoch, after_batch), strict=True):
+            setattr(self._epoch, name, functools.partial(call, self._originals[name], then))
+
+    def hand_back(self) -> None:
+        for name in _WRAPPED:
+            vars(self._epoch).pop(name, None)
+
+    @property
+    def hands_out_iterator(self) -> bool:
+        """Whether `training_step` takes `dataloader_iter`, and so loads as many batches as it likes."""
+        return hasattr(self._fit._data_fetcher, "_batch_idx")
+
+    @property
+    def has_prefetched(self) -> bool:
+        """Lightning reads one batch ahead of a loader that has no length."""
+        return bool(getattr(self._fit._data_fetcher, "batches", None))
+
+    @property
+    def batches_trained(self) -> int:
+        """In this epoch. It rises right after the optimizer's step, so it is true in every hook."""
+        return self._epoch.batch_progress.current.processed
+
+    @property
+    def epochs_ended(self) -> int:
+        """It rises before `on_train_epoch_end`."""
+        return self._fit.epoch_progress.total.processed
+
+    @property
+    def epochs_completed(self) -> int:
+        """It rises after `on_train_epoch_end` and the plateau schedulers."""
+        return self._fit.epoch_progress.total.completed
+
+    def read_from(self, batches: Iterator[Any]) -> None:
+        fetcher = self._fit._data_fetcher
+        fetcher.iterator = ((batch, fetcher.fetched, 0) for batch in batches)
+        if self.has_prefetched:
+            fetcher.batches.clear()
+
+    def place(self, steps: int, epoch_steps: int, epoch_length: int | None, calls: int, loads: int) -> None:
+        """Sets the counters as if every step had taken `calls` calls of `training_step` and `loads` batches.
+
+        That keeps `batch_idx` a multiple of the accumulation at each step's start, however the sizes have changed.
+        """
+        progress, fetcher = self._epoch.batch_progress, self._fit._data_fetcher
+        _set(progress.total, steps * calls)
+        _set(progress.current, epoch_steps * calls)
+        _set(_find(self._fit, _OPTIMIZER_STEPS), epoch_steps)
+        progress.is_last_batch = fetcher.done = epoch_steps == epoch_length
+        fetcher.fetched = epoch_steps * loads
+        fetcher.length = None if epoch_length is None else epoch_length * loads
+        self._fit.max_batches = math.inf if epoch_length is None else epoch_length * calls
+        self.number_next_batch()
+
+    def number_next_batch(self) -> None:
+        # With dataloader_iter, Lightning goes by the last batch's index, and zeroes gradients in mid-accumulation.
+        if self.hands_out_iterator:
+            self._fit._data_fetcher._batch_idx = self.batches_trained
+
+    def finish_step(self, validate: bool) -> None:
+        """What Lightning does after `on_train_batch_end`: validation if it is due, and the plateau schedulers."""
+        limit = self._trainer.limit_val_batches
+        self._trainer.limit_val_batches = limit if validate else 0
+        try:
+            self._originals["on_advance_end"](self._fit._data_fetcher)
+        finally:
+            self._trainer.limit_val_batches = limit
+
+    def finish_epoch(self) -> None:
+        """What Lightning does after `on_train_epoch_end`."""
+        self._fit.epoch_progress.current.completed -= 1  # A scheduler's frequency goes by the epoch that has ended.
+        self._epoch.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+        self._fit.epoch_progress.current.completed += 1
+
+    def metrics(self) -> dict[str, float]:
+        # The public property may start a collective, which would hang a checkpoint that one rank saves as it fails.
+        metrics = self._trainer._logger_connector._callback_metrics
+        return {name: float(value) for name, value in metrics.items() if torch.is_tensor(value) and value.numel() == 1}
+
+    def restore_metrics(self, metrics: Mapping[str, float]) -> None:
+        tensors = {name: torch.tensor(value, dtype=torch.float64) for name, value in metrics.items()}
+        self._trainer._logger_connector._callback_metrics.update(tensors)

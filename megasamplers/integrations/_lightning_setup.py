@@ -1,0 +1,101 @@
+"""How a Trainer's settings, which count batches, translate into the sampler's steps, and when they can't."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from megasamplers.errors import SamplerConfigError
+from megasamplers.loading.loader import ResumableLoader
+from megasamplers.ranks import find_ranks
+from megasamplers.sampling.engine import Sampler
+from megasamplers.sampling.plan import Plan
+
+
+def final_loads(plan: Plan) -> int:
+    """The batches that a rank loads for one step, after any ramp-up. The Trainer's settings count in these."""
+    return 1 if plan.layout.whole_steps else plan.steps.stages[-1][1] // plan.layout.round
+
+
+def epoch_lengths(trainer: Any, sampler: Sampler, start: int) -> Iterator[int | None]:
+    """The steps in each of the Trainer's epochs from position `start` on, or None for one that never ends.
+
+    An epoch is the rest of a pass, or else `limit_train_batches` long wherever the passes end.
+    """
+    plan = sampler._plan()
+    steps, loads = plan.steps, final_loads(plan)
+    limit = trainer.limit_train_batches * (loads if trainer.fast_dev_run else 1)
+    while True:
+        first, last = steps.count(start), steps.count(plan.pass_stop(start))
+        whole_pass = last - steps.count(plan.order.epoch_start(plan.pass_epoch(start)))
+        if isinstance(limit, float) and sampler._endless:
+            yield None
+            return
+        if isinstance(limit, float):
+            length = last - first if limit == 1 else max(int(whole_pass * limit), 1)
+        elif limit > whole_pass * loads and not sampler._endless:
+            length = last - first
+        elif limit % loads:
+            raise SamplerConfigError(
+                f"limit_train_batches={limit} would end an epoch inside a step, which has {loads} batches.\n"
+                f"Set it to a multiple of {loads}, such as {limit + -limit % loads}."
+            )
+        else:
+            length = limit // loads
+        yield length
+        start = steps.after(first + length)
+
+
+def training_loader(trainer: Any) -> ResumableLoader:
+    """The Trainer's loader, if the two suit each other. Every process must call this."""
+    loader = trainer.train_dataloader
+    if not isinstance(loader, ResumableLoader):
+        raise SamplerConfigError(
+            f"train_dataloader() gave a {type(loader).__name__}, whose position SamplerCheckpoint can't know.\n"
+            "Return one ResumableLoader. To mix datasets, give it a BlendedOrder."
+        )
+    sampler = loader.batch_sampler
+    if sampler._from_zero:
+        raise SamplerConfigError(
+            f"The training loader's {type(sampler).__name__} is for evaluation: it always starts at 0, so it can't "
+            "resume.\nTrain with a PretrainingSampler."
+        )
+    if trainer.overfit_batches:
+        raise SamplerConfigError(
+            f"overfit_batches={trainer.overfit_batches} expects the same batches in every epoch, but the sampler goes "
+            "on.\nSet overfit_batches=0, and train on a Subset."
+        )
+    check_ranks(trainer, sampler)
+    return loader
+
+
+def check_ranks(trainer: Any, sampler: Sampler) -> None:
+    """Raises on every process unless the sampler divides the data as the strategy averages the gradients."""
+    found = find_ranks(None, None) if trainer.world_size > 1 else None
+    if found and "Megatron" in found.source:
+        rank, size = found.rank, found.size
+    else:
+        replicas = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+        rank, size = replicas["rank"], replicas["num_replicas"]
+    agrees = (sampler.data_parallel_rank, sampler.data_parallel_size) == (rank, size)
+    if not trainer.strategy.reduce_boolean_decision(agrees, all=True):
+        raise SamplerConfigError(
+            f"The sampler and the Trainer disagree about the ranks on some process. Here the sampler has "
+            f"data_parallel_rank={sampler.data_parallel_rank} and data_parallel_size={sampler.data_parallel_size}, "
+            f"and the Trainer has rank {rank} of {size}.\nGive the sampler the Trainer's values, or leave both as None."
+        )
+
+
+def accumulation_error(trainer: Any, plan: Plan, needed: int) -> SamplerConfigError:
+    given, layout = trainer.accumulate_grad_batches, plan.layout
+    if layout.whole_steps:
+        reason, other = "each batch of this sampler is a rank's share of a whole step", "make the batches larger"
+    else:
+        reason = (
+            f"global_batch_size={needed * layout.round} takes {needed} micro-batches of {layout.micro_batch_size} on "
+            f"each of {layout.data_parallel_size} ranks"
+        )
+        other = f"give the sampler global_batch_size={given * layout.round}"
+    return SamplerConfigError(
+        f"accumulate_grad_batches={given}, but {reason}.\nSet accumulate_grad_batches={needed}, or {other}."
+    )

@@ -1,0 +1,166 @@
+"""Exact resumes under Lightning's Trainer."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from megasamplers._values import flag
+from megasamplers.errors import SamplerConfigError
+from megasamplers.integrations._lightning_loop import splits_by_rank, take_over_checkpoint, watch_loaders
+from megasamplers.integrations._lightning_run import Run
+from megasamplers.integrations._lightning_saved import Saved, read_older, read_own
+from megasamplers.integrations._lightning_setup import check_ranks
+from megasamplers.loading.loader import ResumableLoader
+
+try:
+    from lightning.pytorch import Callback
+except ImportError as error:
+    raise ImportError(
+        'megasamplers.integrations.lightning needs Lightning. Install the extra "lightning": pip install ".[lightning]"'
+    ) from error
+
+__all__ = ["SamplerCheckpoint"]
+
+if TYPE_CHECKING:
+    _Callback = Callback
+else:
+    try:
+        # Lightning is also published as pytorch_lightning, whose Trainer accepts only subclasses of its own Callback.
+        class _Callback(Callback, importlib.import_module("pytorch_lightning").Callback):
+            pass
+    except ImportError:
+        _Callback = Callback
+
+
+class SamplerCheckpoint(_Callback):
+    """Makes a Trainer whose `train_dataloader()` is a ResumableLoader resume exactly, on any number of processes.
+
+    Every checkpoint gets the sampler's state at the last optimizer step, and `consumed_samples` is logged. Settings
+    with which the optimizer's steps would not be the sampler's are refused. With `strict=False`, a resume takes the
+    position alone, as `load_state_dict` does.
+    """
+
+    def __init__(self, *, strict: bool = True) -> None:
+        self._strict = flag("strict", strict)
+        self._saved = Saved()
+        self._run: Run | None = None
+
+    @property
+    def state_key(self) -> str:
+        return "SamplerCheckpoint"  # For subclasses too, so that each can read the others' checkpoints.
+
+    # Checkpoints
+
+    def state_dict(self) -> dict[str, Any]:
+        return (self._run.saved() if self._run else self._saved).state_dict()
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if state := checkpoint["callbacks"].get(self.state_key):
+            checkpoint["consumed_samples"] = state["sampler"]["consumed_samples"]
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        # The sampler moves only when training starts. Until then Lightning sees the len() that the first run saw.
+        self._end_run(trainer)
+        state = checkpoint["callbacks"].get(self.state_key)
+        own = read_own(state) if state else None
+        loader_states = take_over_checkpoint(checkpoint, own.place.epoch if own and own.place else None)
+        self._saved = own or read_older(checkpoint, loader_states, trainer.ckpt_path)
+        watch_loaders(trainer, self._move_early)
+
+    def _move_early(self, loader: Any) -> None:
+        """A sampler at 0 has no len() if the early sizes of its ramp-up are too small for today's ranks."""
+        if isinstance(loader, ResumableLoader) and not loader.batch_sampler._endless:
+            try:
+                len(loader)
+            except SamplerConfigError:
+                self._saved.move(loader.batch_sampler, self._strict)
+
+    # Training
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage != "fit":
+            return
+        if not trainer.global_step:  # This may be another Trainer than last time.
+            self._saved = Saved()
+        # NeMo 2's strategies throw Lightning's DistributedSampler away again.
+        if splits_by_rank(trainer) and not hasattr(trainer.strategy, "data_sampler"):
+            raise SamplerConfigError(
+                "use_distributed_sampler=True would split the data by rank a second time.\n"
+                "Set Trainer(use_distributed_sampler=False)."
+            )
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._end_run(trainer)
+        self._run = Run(trainer, self._saved, self._strict)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._run:
+            self._run.begin_epoch()
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self._run:
+            self._run.check_batch()
+            count = torch.tensor(self._run.position, dtype=torch.float64)  # A float32 is exact only up to 2^24.
+            pl_module.log("consumed_samples", count, on_step=True, on_epoch=False, batch_size=1)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._run:
+            self._run.check_epoch_end()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._end_run(trainer)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._end_run(trainer)
+
+    def _end_run(self, trainer: Any) -> None:
+        watch_loaders(trainer, None)
+        if self._run:
+            self._saved, self._run = self._run.close(), None
+
+    # Evaluation
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._check_evaluation(trainer, trainer.val_dataloaders)
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        self._check_evaluation(trainer, trainer.test_dataloaders)
+
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        self._check_evaluation(trainer, trainer.predict_dataloaders)
+
+    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._run:
+            self._run.paid("validation")
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        _rewind(trainer.val_dataloaders)
+
+    def on_test_end(self, trainer: Any, pl_module: Any) -> None:
+        _rewind(trainer.test_dataloaders)
+
+    def _check_evaluation(self, trainer: Any, loaders: Any) -> None:
+        for sampler in _samplers_in(loaders):
+            if trainer.state.fn == "fit" and any(sampler is own for own in _samplers_in(trainer.train_dataloader)):
+                raise SamplerConfigError(
+                    "Validation would move the training loader's sampler. Give it an EvaluationSampler of its own."
+                )
+            if sampler.data_parallel_size > 1:  # To evaluate everything on every rank is slow, but it is right.
+                check_ranks(trainer, sampler)
+
+
+def _samplers_in(loaders: Any) -> list[Any]:
+    if isinstance(loaders, dict | list | tuple):
+        parts = loaders.values() if isinstance(loaders, dict) else loaders
+        return [sampler for part in parts for sampler in _samplers_in(part)]
+    return [loaders.batch_sampler] if isinstance(loaders, ResumableLoader) else []
+
+
+def _rewind(loaders: Any) -> None:
+    """A training sampler goes on where it stopped, so that each validation would see other samples."""
+    for sampler in _samplers_in(loaders):
+        if not sampler._from_zero:
+            sampler.consumed_samples = 0
