@@ -5,7 +5,7 @@ import sys
 from setuptools import Extension, find_packages, setup
 
 setup(
-    packages=[*find_packages(include=["megasamplers*"]), "megasamplers.conf", "hydra_plugins.megasamplers_searchpath"],
+    packages=[*find_packages(include=["megasamplers*"]), "megasamplers.conf", "hydra_plugins"],
     package_dir={"megasamplers.conf": "conf"},
     package_data={"megasamplers": ["py.typed"], "megasamplers.conf": ["*.yaml", "*/*.yaml"]},
     include_package_data=False,
