@@ -70,10 +70,13 @@ def _without_repeats(items: list[tuple[Any, Any]]) -> dict[Any, Any]:
 def _check_yaml_depth(text: str) -> None:
     """libyaml's composer recurses in C, where deep nesting is a crash and not an error."""
     depth = 0
-    for event in yaml.parse(text, _Loader):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        if depth > MAX_DEPTH:
-            raise RecursionError
+    try:
+        for event in yaml.parse(text, _Loader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise RecursionError
+    except yaml.YAMLError as error:  # Newer versions read ahead, and reach a limit of their own first.
+        raise RecursionError if "nesting depth" in str(error) else error from None
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]

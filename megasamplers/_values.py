@@ -145,16 +145,11 @@ def check_size(name: str, tree: Any) -> None:
     """Refuses nested dicts and lists past the limits, including those that hold themselves or blow up by aliases."""
     size, level = 0, [tree]
     for _ in range(MAX_DEPTH + 1):
-        below: list[Any] = []
-        for node in level:
-            if isinstance(node, dict | list | tuple):
-                size += 2 * len(node)
-                below += [*node, *node.values()] if isinstance(node, dict) else node
-            elif isinstance(node, str):
-                size += len(node)
-            if size > MAX_BYTES:
-                raise SamplerConfigError(f"{name} is larger than the limit of 16 MiB.")
-        level = [node for node in below if isinstance(node, dict | list | tuple | str)]
-        if not level:
+        containers = [node for node in level if isinstance(node, dict | list | tuple)]
+        size += sum(len(node) for node in level if isinstance(node, str)) + 2 * sum(map(len, containers))
+        if size > MAX_BYTES:
+            raise SamplerConfigError(f"{name} is larger than the limit of 16 MiB.")
+        if not containers:
             return
+        level = [item for node in containers for item in ([*node, *node.values()] if isinstance(node, dict) else node)]
     raise SamplerConfigError(f"{name} is nested deeper than the limit of {MAX_DEPTH} levels.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from dataclasses import replace
 from typing import Any
@@ -80,13 +79,15 @@ class DropIn(FixedSizeSampler):
     def _schedule(self, layout: Layout) -> BatchSchedule:
         return self._rampup or super()._schedule(layout)
 
+    @property
+    def _has_originals(self) -> bool:
+        return bool(self._original_ranks or self._original_micro_batch_size or self._original_size)
+
     def _final_original_size(self, layout: Layout) -> int:
         return self._original_schedule(layout)._thresholds[-1][1]
 
     def _vet_bare_count(self, plan: Plan, ranks: Ranks, count: int) -> None:
-        if self._original_ranks or self._original_micro_batch_size or self._original_size:
-            return
-        if self._depends_on_layout(plan, count) and ranks.rank == 0 and not self._warned:
+        if self._depends_on_layout(plan, count) and ranks.rank == 0 and not (self._has_originals or self._warned):
             self._warned = True
             logger.warning(
                 "%s resumes from consumed_samples=%d alone, and its order depends on the layout. If the run began with "
@@ -142,10 +143,11 @@ class SequentialDropIn(DropIn):
         order = SequentialOrder(self.total_samples)
         if self._epoch_end() == "short":
             return order
-        original, current = self._original_schedule(layout)._thresholds, self._schedule(layout)._thresholds
-        # Steps are counted from `count`. With constant sizes its remainder never changes, so it says where they began.
-        first = count % math.gcd(original[0][1], current[0][1]) if len(original) == len(current) == 1 else count
-        steps = Steps().continued(0, original).continued(first, original if len(original) == 1 else current)
+        schedule = self._original_schedule(layout)
+        steps, sizes = schedule._steps, schedule._thresholds
+        if not self._has_originals:
+            # Steps are counted from `count`. With one size its remainder never changes, so it says where they began.
+            steps = steps.continued(count % sizes[0][1] if len(sizes) == 1 else count, sizes)
         return fitted(order, order.total_samples, self._epoch_lengths(steps, 0, 0))
 
     def _epoch_lengths(self, steps: Steps, epoch: int, start: int) -> list[tuple[int, int]]:

@@ -62,7 +62,8 @@ def cut_batches(lengths: np.ndarray, max_tokens: int, max_sentences: int, multip
 
     A run of more than `multiple` is rounded down to a multiple. A sample that is too long by itself goes alone.
     """
-    most_beside = np.minimum(max_tokens // np.maximum(lengths, 1), max_sentences).tolist()
+    by_tokens = np.where(lengths > 0, max_tokens // np.maximum(lengths, 1), len(lengths))
+    most_beside = np.minimum(by_tokens, max_sentences).tolist()
     ends, start = [], 0
     while start < len(lengths):
         count, room = 0, len(lengths) - start
