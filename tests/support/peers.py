@@ -57,7 +57,9 @@ def nemo_vit_dataset():
     nemo = "nemo-2.4/nemo/collections"
     shared = load(f"{nemo}/multimodal/data/common/data_samplers.py", _blanks("nemo.utils", "webdataset.pytorch"))
     vision = "nemo.collections.vision.data.megatron"
-    stand_ins = _blanks("PIL", "torchvision", "torchvision.transforms", f"{vision}.autoaugment", f"{vision}.image_folder")
+    stand_ins = _blanks(
+        "PIL", "torchvision", "torchvision.transforms", f"{vision}.autoaugment", f"{vision}.image_folder"
+    )
     stand_ins["nemo.collections.multimodal.data.common.data_samplers"] = shared
     return load(f"{nemo}/vision/data/megatron/vit_dataset.py", stand_ins)
 

@@ -1,0 +1,275 @@
+import contextlib
+import dataclasses
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from hydra import compose, initialize_config_module
+from hydra.errors import ConfigCompositionException
+from hydra.utils import instantiate
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from omegaconf import OmegaConf
+from torch.utils.data import ConcatDataset
+
+import megasamplers as ms
+from megasamplers.compat import megatron_lm
+from megasamplers.config import schemas
+from megasamplers.config._samplers import LOADER_KEYS, NAMES, keys_of
+from tests.support.samplers import take
+
+SIZES = {"micro_batch_size": 2, "global_batch_size": 8, "data_parallel_rank": 1, "data_parallel_size": 2}
+LENGTHS = [1 + index % 7 for index in range(30)]
+BY_HAND = {
+    "sequential": ({}, lambda: ms.MegatronPretrainingSampler(30, 0, **SIZES)),
+    "random": ({"seed": 7}, lambda: ms.MegatronPretrainingRandomSampler(30, 0, seed=7, **SIZES)),
+    "vision": (
+        {"data_sharding": False},
+        lambda: ms.MegatronVisionPretrainingRandomSampler(None, 30, 0, data_sharding=False, **SIZES),
+    ),
+    "batch": ({}, lambda: ms.MegatronPretrainingBatchSampler(30, 0, drop_last=True, **SIZES)),
+    "random_batch": ({}, lambda: ms.MegatronPretrainingRandomBatchSampler(30, 0, drop_last=True, **SIZES)),
+    "shuffled": ({"seed": 7, "block_size": 3}, lambda: ms.PretrainingSampler(ms.ShuffledOrder(30, 7, 3), **SIZES)),
+    "evaluation": ({}, lambda: ms.EvaluationSampler(30, **SIZES)),
+    "blend": (
+        {"sizes": [10, 20], "weights": [3, 1], "order": "sequential"},
+        lambda: ms.PretrainingSampler(
+            ms.BlendedOrder([ms.SequentialOrder(10), ms.SequentialOrder(20)], [3, 1]), **SIZES
+        ),
+    ),
+    "token_budget": (
+        {"lengths": LENGTHS, "max_tokens": 12},
+        lambda: ms.TokenBudgetSampler(LENGTHS, max_tokens=12, data_parallel_rank=1, data_parallel_size=2),
+    ),
+}
+
+
+def same(first, second):
+    return (take(first, 20), first.state_dict()) == (take(second, 20), second.state_dict())
+
+
+def composed(*overrides):
+    with initialize_config_module("megasamplers.conf", version_base=None):
+        return compose(overrides=list(overrides)).sampler
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_name_builds_its_sampler_from_a_dict_a_dictconfig_a_dataclass_and_the_hydra_group(name):
+    own, by_hand = BY_HAND[name]
+    values = {key: value for key, value in SIZES.items() if key in keys_of(name)} | own
+    group = composed(f"+sampler={name}", *(f"sampler.{key}={value}" for key, value in values.items()))
+    flat = {"name": name, **values}
+    for config in (flat, OmegaConf.create(flat), schemas.SCHEMAS[name](**flat), group):
+        assert same(ms.build_sampler(config, 30), by_hand())
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_schema_has_every_key_that_can_be_written_down(name):
+    fields = {field.name for field in dataclasses.fields(schemas.SCHEMAS[name])}
+    assert fields - {"name", *LOADER_KEYS} == keys_of(name) - {"group", "dataset"}
+
+
+@pytest.mark.parametrize("override", ["sampler.sed=7", "sampler.seed=abc"])
+def test_the_schemas_catch_typos_and_types(override):
+    with pytest.raises(ConfigCompositionException):
+        composed("+sampler=random", override)
+
+
+def test_a_users_own_hydra_app_can_use_the_group(tmp_path):
+    (tmp_path / "config.yaml").write_text(
+        "defaults:\n  - sampler: sequential\n  - _self_\nsampler:\n  micro_batch_size: 2\n"
+    )
+    (tmp_path / "app.py").write_text(
+        "import hydra, megasamplers\n"
+        "@hydra.main(config_path='.', config_name='config', version_base=None)\n"
+        "def main(config):\n"
+        "    print('RESULT', list(megasamplers.build_sampler(config.sampler, 6)))\n"
+        "main()\n"
+    )
+    command = [sys.executable, "app.py", "sampler=random", "sampler.seed=7", "sampler.consumed_samples=2e0"]
+    output = subprocess.check_output(command, cwd=tmp_path, text=True)
+    assert f"RESULT {list(ms.MegatronPretrainingRandomSampler(6, 2, 2, 0, 1, seed=7))}" in output
+
+
+def test_instantiate_works_with_nested_targets():
+    def target(name, **arguments):
+        return {"_target_": f"megasamplers.{name}", **arguments}
+
+    orders = [target("SequentialOrder", total_samples=10), target("ShuffledOrder", total_samples=20)]
+    order = target("BlendedOrder", orders=orders, weights=[3, 1], changes={8: [1, 1]})
+    schedule = target("BatchSchedule.rampup", start=2, increment=2, samples=8, final=4)
+    sampler = target("PretrainingSampler", order=order, micro_batch_size=2, global_batch_size=schedule)
+    loader = instantiate(OmegaConf.create(target("ResumableLoader", batch_sampler=sampler)), dataset=range(30))
+    expected = ms.BlendedOrder([ms.SequentialOrder(10), ms.ShuffledOrder(20)], [3, 1], {8: [1, 1]})
+    assert torch.cat(take(loader, 10)).tolist() == expected.take(range(20)).tolist()
+    random = instantiate(
+        target("MegatronPretrainingRandomSampler", total_samples=30, consumed_samples=0, seed=7, **SIZES)
+    )
+    packed = instantiate(
+        target("TokenBudgetSampler", lengths=LENGTHS, max_tokens=12, data_parallel_rank=1, data_parallel_size=2)
+    )
+    assert same(random, BY_HAND["random"][1]())
+    assert same(packed, BY_HAND["token_budget"][1]())
+
+
+@pytest.mark.parametrize(("kind", "name"), [("single", "sequential"), (" Cyclic", "random"), ("BATCH", "Batch ")])
+def test_dataloader_type_stands_for_name(kind, name):
+    assert same(ms.build_sampler({"dataloader_type": kind, **SIZES}, 30), ms.build_sampler({"name": name, **SIZES}, 30))
+
+
+def test_cyclic_with_data_sharding_is_megatron_lms_sampler():
+    sampler = ms.build_sampler({"dataloader_type": "cyclic", "data_sharding": "false", **SIZES}, 30)
+    assert same(sampler, megatron_lm.MegatronPretrainingRandomSampler(None, 30, 0, data_sharding=False, **SIZES))
+
+
+@pytest.mark.parametrize(
+    "count",
+    [1e3, "1_000", "1e3", " 1000 ", 1000.0, np.int32(1000), np.float32(1000), torch.tensor(1000.0), np.array(1000)],
+)
+def test_counts_read_as_people_and_frameworks_give_them(count):
+    config = {"name": "shuffled", "micro_batch_size": count, "seed": count, "consumed_samples": count}
+    clean = ms.build_sampler({key: value if key == "name" else 1000 for key, value in config.items()}, 1000)
+    assert same(ms.build_sampler(config, count), clean)
+
+
+def test_a_float32_count_that_may_have_been_rounded_warns():
+    with pytest.warns(UserWarning, match="float32"):
+        ms.build_sampler({"name": "shuffled", "micro_batch_size": 1}, 10, consumed_samples=torch.tensor(2.0**25))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"global_batch_size": 8, "rampup_batch_size": "[4, 4, 1.2e1]"},
+        {"global_batch_size": 8, "rampup_batch_size": OmegaConf.create([4, 4, 12])},
+        {"global_batch_size": "8", "rampup_batch_size": "4 4 12"},
+        {"step_batch_size_schedule": "0:4 1.2K:8", "seq_length": 100},
+        {"global_batch_size": "0:4,12:8"},
+    ],
+)
+@pytest.mark.parametrize("name", ["sequential", "random", "batch", "shuffled"])
+def test_every_way_of_writing_a_ramp_up_gives_the_same_steps(name, keys):
+    sampler = ms.build_sampler({"name": name, "micro_batch_size": 2, **keys}, 100)
+    assert sampler.state_dict()["steps"] == [[0, 4], [12, 8]]
+
+
+def test_overrides_win_and_fill_missing_values():
+    config = OmegaConf.create(
+        {"dataloader_type": "single", "micro_batch_size": "???", "seed": "${consumed_samples}", "consumed_samples": 4}
+    )
+    assert ms.build_sampler(config, 30, name="shuffled", micro_batch_size=2).order == ms.ShuffledOrder(30, seed=4)
+    with pytest.raises(ms.SamplerConfigError, match="micro_batch_size has no usable value"):
+        ms.build_sampler(config, 30, name="shuffled")
+
+
+def test_build_dataloader_passes_on_loader_options_and_the_dataset():
+    dataset = ms.RandomSeedDataset(range(8))
+    config = {"name": "vision", "micro_batch_size": 2, "num_workers": "2", "persistent_workers": "True"}
+    loader = ms.build_dataloader(dataset, config, collate_fn=list)
+    assert (loader.num_workers, loader.persistent_workers, loader.batch_sampler.dataset) == (2, True, dataset)
+    assert len(list(ms.build_dataloader(dataset, config, num_workers=0))) == 4
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"weights": [0.75, 0.25], "changes": {8: [1, 1]}},
+        {"weights": {"web": 3, "code": 1}, "changes": {"8": {"code": 1, "web": 1}}},
+        {"weights": [30, "web", 10, "code"], "changes": [[8, [1, "code", 1, "web"]]]},
+        {"weights": "0.75 /data/web 0.25 /data/code", "changes": "[[8, [1, 1]]]"},
+        {"weights": [1, "code", 3, "web"], "sizes": {"web": 10, "code": "2e1"}, "changes": {8: "1,1"}},
+    ],
+)
+def test_every_way_of_writing_a_blend_over_a_concat_dataset_gives_the_same_stream(keys):
+    config = OmegaConf.create({"name": "blend", "micro_batch_size": 4, **keys})
+    loader = ms.build_dataloader(ConcatDataset([["web"] * 10, ["code"] * 20]), config)
+    assert [batch.count("web") for batch in take(loader, 4)] == [3, 3, 2, 2]
+
+
+def test_a_blend_without_weights_draws_by_size_and_shuffles_equal_sources_differently():
+    for weights in (None, ["a", "b", "c"]):
+        order = ms.build_sampler(
+            {"name": "blend", "micro_batch_size": 1, "sizes": [20, 20, 40], "weights": weights}, 80
+        ).order
+        assert sorted(order.take(range(80))) == list(range(80))
+        assert order.orders[0].take(range(20)).tolist() != order.orders[1].take(range(20)).tolist()
+
+
+def test_token_lengths_come_from_the_dataset_or_a_file(tmp_path):
+    np.save(tmp_path / "längen.npy", LENGTHS)
+    config = {"name": "token_budget", "max_tokens": 12, "data_parallel_rank": 1, "data_parallel_size": 2}
+    dataset = type("Dataset", (list,), {"lengths": LENGTHS})(range(30))
+    assert same(ms.build_dataloader(dataset, config).batch_sampler, BY_HAND["token_budget"][1]())
+    assert same(ms.build_sampler(config, None, lengths=str(tmp_path / "längen.npy")), BY_HAND["token_budget"][1]())
+
+
+def nested(levels):
+    return [nested(levels - 1)] if levels else 1
+
+
+BLEND = {"name": "blend", "sizes": {"web": 10, "code": 20}}
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"name": "shufled"}, "Did you mean shuffled"),
+        ({"name": None}, "has no name"),
+        ({"micro_batchsize": 2}, "Did you mean micro_batch_size"),
+        ({"micro_batch_size": None}, "needs micro_batch_size"),
+        ({"micro_batch_size": 2.5}, "micro_batch_size=2.5 is not a whole number"),
+        ({"micro_batch_size": True}, "micro_batch_size=True"),
+        ({"consumed_samples": float("nan")}, "consumed_samples=nan"),
+        ({"consumed_samples": "-4"}, "consumed_samples=-4"),
+        ({"consumed_samples": "1e999999999"}, "consumed_samples"),
+        ({"consumed_samples": torch.tensor([4, 4])}, "consumed_samples"),
+        ({"drop_last": "maybe"}, "drop_last='maybe'"),
+        ({"dataloader_type": "single"}, "contradicts"),
+        ({"block_size": 4}, "block_size is not a setting of random"),
+        ({"total_samples": 31}, "total_samples=31"),
+        ({"rampup_batch_size": [2, 2, 8]}, "global_batch_size=None"),
+        ({"step_batch_size_schedule": "0:2", "global_batch_size": 2}, "Keep one"),
+        ({"name": "batch"}, "needs global_batch_size"),
+        ({"global_batch_size": 2**25}, r"2\^24"),
+        ({"skip_steps": nested(64)}, "64 levels"),
+        ({"skip_steps": "1" * 2**24}, "16 MiB"),
+        ({"name": "sequential", "drop_last": False, "skip_steps": [1]}, "drop_last=True"),
+        ({**BLEND, "weights": {"web": 1, "cod": 1}}, "Did you mean code"),
+        ({**BLEND, "weights": {"web": 1}}, "names 1 sources"),
+        ({**BLEND, "weights": [1, "web", 1]}, "weights="),
+        ({**BLEND, "weights": [1, "web", 1, "web"]}, "twice"),
+        ({**BLEND, "sizes": [10, 10]}, "sizes add up to 20"),
+    ],
+)
+def test_a_bad_config_names_its_key(keys, message):
+    with pytest.raises(ms.SamplerConfigError, match=message):
+        ms.build_sampler({"name": "random", "micro_batch_size": 2, **keys}, 30)
+
+
+words = st.sampled_from(["web", "code", "0", "1", "2.5", "-1", "nan", "1e400", "", "[", "]", "3-4", "'"]) | st.text(
+    max_size=3
+)
+values = st.recursive(
+    st.none() | st.booleans() | st.integers(-2, 40) | st.floats() | words | st.lists(words, max_size=5).map(" ".join),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(words | st.integers(0, 9), inner, max_size=2),
+    max_leaves=6,
+)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=600)
+@given(st.sampled_from(NAMES), st.data())
+def test_any_value_for_any_key_gives_a_working_sampler_or_a_clear_error(name, data):
+    config = {"name": name, **{key: value for key, value in SIZES.items() if key in keys_of(name)}, **BY_HAND[name][0]}
+    keys = ["weights", "changes", "sizes"] if name == "blend" else sorted(keys_of(name) - {"dataset"})
+    config |= data.draw(st.dictionaries(st.sampled_from(keys), values, max_size=2))
+    with contextlib.suppress(ms.SamplerConfigError):
+        assert all(index < 30 for batch in take(ms.build_sampler(config, 30), 3) for index in batch)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=400)
+@given(st.sampled_from(["weights", "changes"]), values)
+def test_any_blend_list_gives_a_blend_or_a_clear_error(key, value):
+    with contextlib.suppress(ms.SamplerConfigError):
+        assert ms.build_sampler({**BLEND, "micro_batch_size": 1, key: value}, 30).order.take(range(40)).max() < 30

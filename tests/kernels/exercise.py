@@ -1,0 +1,59 @@
+"""Drives every path of the accelerator without torch, for a build with sanitizers. Prints which build that was."""
+
+import numpy as np
+
+from megasamplers import kernels
+from megasamplers.kernels import twin
+
+random = np.random.default_rng(0)
+
+for size in (1, 2, 47, 48, 49, 623, 624, 625, 5000):
+    expected = list(range(size))
+    for i, draw in enumerate(np.random.RandomState(9).randint(2**32, size=size, dtype=np.uint32).tolist()):
+        j = i + draw % (size - i)
+        expected[i], expected[j] = expected[j], expected[i]
+    permutation = kernels.Randperm(size, 9)
+    for stop in (size // 3, size // 2, size - 1):
+        assert permutation.take(np.arange(stop + 1)).tolist() == expected[: stop + 1]
+
+table = np.zeros(214_748_364, np.uint32)  # The smallest size for the inside-out form, on the heap that ASan watches.
+kernels.native.randperm(table, np.zeros(625, np.uint32), 0, 1)
+assert np.count_nonzero(table[:1000]) > 990
+
+for size in (1, 2, 5, 257, 1024, 1025, 10**6, 2**32 + 1, 10**12, 2**62 - 1, 2**62):
+    for count in (0, 1, 255, 256, 257, 1000):
+        values = np.append(random.integers(size, size=count), size - 1)[-count:][:count]
+        for keys in (random.integers(2**64, size=n, dtype=np.uint64) for n in {1, count}):
+            encrypted = kernels.feistel(values, size, keys)
+            assert (encrypted == twin.feistel(values, size, keys)).all()
+            assert (twin.feistel(encrypted, size, keys, inverse=True) == values).all()
+
+for _ in range(500):
+    lengths = random.integers(0, random.choice([3, 20, 2**62]), size=random.integers(60))
+    limits = (
+        int(random.choice([1, 10, 40, 2**63 - 1])),
+        int(random.choice([1, 5, 2**63 - 1])),
+        int(random.integers(1, 6)),
+    )
+    assert kernels.cut_batches(lengths, *limits).tolist() == twin.cut_batches(lengths, *limits).tolist()
+
+words, numbers, key = np.zeros(625, np.uint32), np.zeros(4, np.int64), np.zeros(1, np.uint64)
+for function, arguments in [
+    ("randperm", (words[:4].copy(), words[:9], 0, 1)),
+    ("randperm", (words[:4].copy(), words, 0, 5)),
+    ("randperm", (numbers, words, 0, 1)),
+    ("feistel", (numbers + 5, 5, key)),
+    ("feistel", (numbers - 1, 5, key)),
+    ("feistel", (numbers[::2], 5, key)),
+    ("feistel", (numbers, 0, key)),
+    ("feistel", (numbers, 5, key[:0])),
+    ("cut_batches", (numbers, numbers[:2].copy(), 1, 1, 1)),
+    ("cut_batches", (numbers, numbers.copy(), 1, 1, 0)),
+]:
+    try:
+        getattr(kernels.native, function)(*arguments)
+    except (TypeError, ValueError):
+        continue
+    raise AssertionError(f"{function} took {arguments}")
+
+print(kernels.native.__file__)
