@@ -18,28 +18,42 @@ if os.environ.get("MEGASAMPLERS_NO_ACCELERATOR", "0") in ("", "0"):
     with contextlib.suppress(ImportError):
         native = importlib.import_module("megasamplers.kernels._native")
 
-_HUGE_PAGE = 2 * 2**20
+_INSIDE_OUT_FROM = 214_748_364  # From this size on, torch's algorithm finishes no entry before it finishes all.
 
 
 class Randperm:
     """`torch.randperm(size)` for one seed, in 4 bytes an entry. The accelerator computes only as far as is read."""
 
     def __init__(self, size: int, seed: int) -> None:
-        self._seed = seed % 2**32  # All that torch's CPU generator uses of a seed.
+        self._size, self._seed = size, seed % 2**32  # torch's CPU generator uses no more of a seed.
         self._native = native
-        self._table = _untouched_zeros(size) if native else twin.randperm(size, self._seed)
-        self._generator = np.zeros(625, np.uint32)
         self._lock = threading.Lock()  # The accelerator releases the GIL.
+        if native:
+            self._begin(huge_pages=size >= _INSIDE_OUT_FROM)
+        else:
+            self._table = twin.randperm(size, self._seed)
+
+    def _begin(self, huge_pages: bool) -> None:
+        self._table, self._generator, self._huge_pages = (
+            _zeros(self._size, huge_pages),
+            np.zeros(625, np.uint32),
+            huge_pages,
+        )
 
     def take(self, offsets: np.ndarray) -> np.ndarray:
         if not self._native:
             return self._table.take(offsets).astype(np.int64)
+        stop = int(offsets.max()) + 1
         with self._lock:
-            self._native.randperm(self._table, self._generator, self._seed, int(offsets.max()) + 1)
-        return self._table.take(offsets) ^ offsets
+            # Swaps land all over the table. The first few are quickest on small pages, of which they touch few. The
+            # rest need huge ones, or address translation takes most of the time, and redoing those few costs nothing.
+            if not self._huge_pages and stop > self._size // 2**14:
+                self._begin(huge_pages=True)
+            self._native.randperm(self._table, self._generator, self._seed, stop)
+            return self._table.take(offsets) ^ offsets
 
     def find(self, value: int) -> int:
-        size, stride = len(self._table), 2**18
+        size, stride = self._size, 2**18
         for start in range(0, size, stride):
             found = np.flatnonzero(self.take(np.arange(start, min(start + stride, size))) == value)
             if len(found):
@@ -47,13 +61,13 @@ class Randperm:
         raise ValueError(f"{value} is not in a permutation of {size}")
 
 
-def _untouched_zeros(size: int) -> np.ndarray:
-    if 4 * size < 2 * _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+def _zeros(size: int, huge_pages: bool) -> np.ndarray:
+    """Memory that costs nothing until it is touched."""
+    if size < 2**20 or not hasattr(mmap, "MADV_HUGEPAGE"):
         return np.zeros(size, np.uint32)
-    # Swaps land all over the table. With small pages, faults and address translation would take most of the time.
     memory = mmap.mmap(-1, 4 * size, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(memory, np.uint32)
 
 

@@ -56,7 +56,7 @@ static PyObject *refuse(const char *reason) {
 
 /* ---- torch.randperm ------------------------------------------------------------------------------------------ */
 
-enum { WORDS = 624, SHIFT = 397, AHEAD = 48 };
+enum { WORDS = 624, SHIFT = 397, AHEAD = 192 };
 #define INSIDE_OUT_FROM 214748364 /* The size at which torch changes algorithm. */
 
 static void seed_twister(uint32_t *state, uint32_t seed) {

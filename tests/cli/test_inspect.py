@@ -241,7 +241,8 @@ CLEAN = "name: shuffled\ntotal_samples: 1000\nmicro_batch_size: 10\nseed: 10\n"
         CLEAN.encode("utf-16"),
         b"# r\xc3\xa9sum\xc3\xa9\nName: ' Shuffled '\ntotal_samples: 1e3\nmicro_batch_size: 10.0\nseed: 010\n",
         b'\xef\xbb\xbf{"name": "shuffled",\r\n\t"total_samples": "1_000", "micro_batch_size": 10, "seed": 10}',
-        b"defaults:\n- sampler: shuffled\nn: 10\nsampler:\n  total_samples: 1000\n  micro_batch_size: ${n}\n  seed: ${n}\n",
+        b"defaults:\n- sampler: shuffled\nn: 10\n"
+        b"sampler:\n  total_samples: 1000\n  micro_batch_size: ${n}\n  seed: ${n}\n",
     ],
 )
 def test_a_file_reads_like_a_clean_one_however_it_was_saved(data, ask, tmp_path):

@@ -7,7 +7,7 @@ from megasamplers.kernels import twin
 
 random = np.random.default_rng(0)
 
-for size in (1, 2, 47, 48, 49, 623, 624, 625, 5000):
+for size in (1, 2, 191, 192, 193, 623, 624, 625, 5000):
     expected = list(range(size))
     for i, draw in enumerate(np.random.RandomState(9).randint(2**32, size=size, dtype=np.uint32).tolist()):
         j = i + draw % (size - i)
