@@ -1,0 +1,106 @@
+"""NeMo 2's data sampler plug-in. Importing `nemo.lightning` takes seconds, so this loads on first use."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from megasamplers.compat.nemo2 import add_megatron_sampler
+from megasamplers.config import build_dataloader
+from megasamplers.errors import SamplerConfigError
+from megasamplers.integrations._nemo_config import loader_settings
+from megasamplers.integrations.lightning import SamplerCheckpoint
+from megasamplers.loading.loader import ResumableLoader
+from megasamplers.sampling.engine import Sampler
+
+try:
+    from megatron.core.num_microbatches_calculator import update_num_microbatches
+    from nemo.lightning.pytorch.plugins import MegatronDataSampler as _NeMoDataSampler
+except ImportError as error:
+    raise ImportError(
+        'MegatronDataSampler needs NeMo 2 and Megatron Core. Install the extras: pip install ".[nemo,megatron]"'
+    ) from error
+
+_OPTIONS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "collate_fn", "worker_init_fn")
+_MODES = {"sanity_check": "validation", "validate": "validation", "test": "test", "predict": "predict"}
+
+
+class MegatronDataSampler(_NeMoDataSampler):
+    """NeMo's plug-in with NeMo's arguments, whose training loader is a ResumableLoader with its state in checkpoints.
+
+    A loader that already has one of this package's samplers keeps it. Any other gets the one that `sampler` describes,
+    as for `build_sampler`, or else that of `dataloader_type`.
+    """
+
+    def __init__(self, *args: Any, sampler: Any = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.sampler = sampler
+        self._callback = SamplerCheckpoint()
+
+    def connect(self, trainer: Any) -> None:
+        super().connect(trainer)
+        present = [each for each in trainer.callbacks if isinstance(each, SamplerCheckpoint)]
+        self._callback = present[0] if present else SamplerCheckpoint()
+        if not present:
+            trainer.callbacks.insert(0, self._callback)
+
+    def transform_dataloader(self, dataloader: DataLoader[Any], consumed_samples: int = 0) -> DataLoader[Any]:
+        stage = self.trainer.state.stage if hasattr(self, "trainer") else None
+        mode = getattr(dataloader, "mode", None) or _MODES.get(stage.value if stage else "", "train")
+        has_ours = isinstance(dataloader.batch_sampler, Sampler)
+        if mode != "train":
+            sizes = self.micro_batch_size, self.global_batch_size
+            kind = {"dataloader_type": self.dataloader_type, "dataloader_mode": mode, "drop_last": mode == "validation"}
+            return (
+                dataloader if has_ours else add_megatron_sampler(dataloader, *sizes, rank=None, world_size=None, **kind)
+            )
+        options = {name: getattr(dataloader, name) for name in _OPTIONS}
+        if isinstance(dataloader, ResumableLoader):
+            loader = dataloader
+        elif has_ours:
+            loader = ResumableLoader(dataloader.dataset, dataloader.batch_sampler, **options)
+        else:
+            loader = self._training_loader(dataloader.dataset, options, consumed_samples or self.init_consumed_samples)
+        self._check_shape(loader.batch_sampler)
+        return loader
+
+    def _training_loader(self, dataset: Any, options: dict[str, Any], count: int) -> ResumableLoader:
+        settings = loader_settings({}, vars(self), training=True)
+        if not self._callback._saved.has_position:  # Or else the callback moves it, and knows more than the count.
+            settings.setdefault("consumed_samples", count)
+        return build_dataloader(dataset, settings, **options)
+
+    def _check_shape(self, sampler: Any) -> None:
+        """NeMo hands these two settings to Megatron's schedule, whatever the batches are like."""
+        whole_steps = sampler._plan().layout.whole_steps
+        if sampler.micro_batch_size != self.micro_batch_size or whole_steps != (self.dataloader_type == "batch"):
+            raise SamplerConfigError(
+                f"The data sampler has micro_batch_size={self.micro_batch_size} and dataloader_type="
+                f"{self.dataloader_type}, but the loader's {type(sampler).__name__} has micro_batch_size="
+                f"{sampler.micro_batch_size} and yields {'whole steps' if whole_steps else 'micro-batches'}.\n"
+                "Give both the same size, and set dataloader_type=batch for batch samplers only."
+            )
+
+    def compute_consumed_samples(self, steps_since_resume: int = 0) -> int:
+        """The count after this many steps since `init_global_step`, exact under a ramp-up too."""
+        if (run := self._callback._run) is None:
+            state = self._callback._saved.sampler
+            return state["consumed_samples"] if state else super().compute_consumed_samples(steps_since_resume)
+        # NeMo asks both inside a step, for the count at its end, and when it saves. Validation is not a step ahead.
+        ahead = self.trainer.training and steps_since_resume + self.init_global_step > self.trainer.global_step
+        steps = run.loader.batch_sampler._plan().steps
+        return steps.after(steps.count(run.position) + ahead)
+
+    def on_megatron_step_start(self, step: Any) -> Any:
+        if (run := self._callback._run) and self.trainer.training:
+            # NeMo leaves Megatron's calculator behind in the first step, which matters under a ramp-up.
+            update_num_microbatches(run.position, consistency_check=False)
+            size = run.loader.batch_sampler._plan().steps.size_at(run.position)
+            if size != self.current_global_batch_size:
+                raise SamplerConfigError(
+                    f"At consumed_samples={run.position} the sampler has global_batch_size={size}, but Megatron's "
+                    f"calculator has {self.current_global_batch_size}.\nGive the sampler and the data sampler the same "
+                    "global_batch_size and rampup_batch_size."
+                )
+        return super().on_megatron_step_start(step)

@@ -1,0 +1,140 @@
+"""Loaders for NeMo's models from their config, and for NeMo 2 a data sampler that MegatronStrategy keeps."""
+
+from __future__ import annotations
+
+import abc
+import copy
+from collections.abc import Mapping
+from itertools import islice
+from typing import Any
+
+from omegaconf import OmegaConf, open_dict
+
+from megasamplers.config import build_dataloader
+from megasamplers.errors import SamplerConfigError
+from megasamplers.integrations._lightning_setup import epoch_lengths
+from megasamplers.integrations._nemo_config import loader_settings
+from megasamplers.loading.loader import ResumableLoader
+
+try:
+    import nemo
+
+    from megasamplers.integrations.lightning import SamplerCheckpoint
+except ImportError as error:
+    raise ImportError(
+        'megasamplers.integrations.nemo needs NeMo. Install the extra "nemo": pip install ".[nemo]"'
+    ) from error
+
+_IS_NEMO_2 = nemo.__version__.startswith("2.")
+
+__all__ = ["SamplerDataMixin"]
+if _IS_NEMO_2:
+    __all__ += ["MegatronDataSampler"]  # noqa: F822  It comes from __getattr__.
+
+
+class SamplerDataMixin(abc.ABC):
+    """Gives a ModelPT its three `setup_*_data` methods, and exact resumes. The model supplies `build_dataset`.
+
+    List it before ModelPT among the bases. It adds a SamplerCheckpoint to the Trainer if there is none.
+    """
+
+    cfg: Any
+    _trainer: Any
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        # Not in __init_subclass__, which ModelPT doesn't pass on.
+        if any(base.__name__ == "ModelPT" for base in cls.__mro__[: cls.__mro__.index(SamplerDataMixin)]):
+            raise SamplerConfigError(f"ModelPT hides the mixin's methods. Write {cls.__name__}(SamplerDataMixin, ...).")
+        return super().__new__(cls)
+
+    @abc.abstractmethod
+    def build_dataset(self, config: Any, split: str) -> Any:
+        """The dataset for "train", "validation" or "test", or None. Its `collate_fn` is used if it has one.
+
+        Without `defer_setup`, ModelPT calls this from its constructor.
+        """
+
+    def setup_training_data(self, train_data_config: Any) -> None:
+        self._train_dl = self._loader_for(train_data_config, "train")
+
+    def setup_validation_data(self, val_data_config: Any) -> None:
+        self._validation_dl = self._loader_for(val_data_config, "validation")
+
+    def setup_test_data(self, test_data_config: Any) -> None:
+        self._test_dl = self._loader_for(test_data_config, "test")
+
+    def _loader_for(self, config: Any, split: str) -> ResumableLoader | None:
+        if config is None:
+            return None
+        config = config if OmegaConf.is_config(config) else OmegaConf.create(config)
+        settings = loader_settings(self.cfg, config, training=split == "train")
+        dataset = self.build_dataset(config, split)
+        if config is not self.cfg.get("data"):
+            self._update_dataset_config(split, config)  # type: ignore[attr-defined]
+        if dataset is None:
+            return None
+        return build_dataloader(dataset, settings, collate_fn=getattr(dataset, "collate_fn", None))
+
+    def setup(self, stage: str | None = None) -> None:
+        """Megatron-style configs have one `data` node and no `train_ds`, and ModelPT sets up nothing from that."""
+        super().setup(stage)  # type: ignore[misc]
+        data = self.cfg.get("data")
+        if not isinstance(data, Mapping) or self.cfg.get("train_ds") is not None:
+            return
+        if stage == "fit" and self._train_dl is None:
+            self.setup_training_data(data)
+        if stage in ("fit", "validate") and self._validation_dl in (None, []):
+            self.setup_validation_data(data)
+        if stage == "test" and self._test_dl in (None, []):
+            self.setup_test_data(data)
+
+    def configure_callbacks(self) -> list[Any]:
+        others = super().configure_callbacks()  # type: ignore[misc]
+        others = list(others) if isinstance(others, list | tuple) else [others] if others else []
+        present = any(isinstance(each, SamplerCheckpoint) for each in [*others, *self._trainer.callbacks])
+        return others if present else [*others, SamplerCheckpoint()]
+
+    def train_dataloader(self) -> Any:
+        fitting = self._trainer is not None and self._trainer.state.fn == "fit"
+        if fitting and not any(isinstance(each, SamplerCheckpoint) for each in self._trainer.callbacks):
+            raise SamplerConfigError(
+                f"{type(self).__name__}.configure_callbacks leaves out the SamplerCheckpoint that resuming needs.\n"
+                "Include the result of super().configure_callbacks()."
+            )
+        return super().train_dataloader()  # type: ignore[misc]
+
+    def setup_optimization(self, optim_config: Any = None, optim_kwargs: Any = None) -> Any:
+        """Without `max_steps`, NeMo estimates the scheduler's horizon from the dataset's size. This counts it."""
+        given = self.cfg.get("optim") if optim_config is None else optim_config
+        schedule = given.get("sched") if isinstance(given, Mapping) else None
+        horizon = self._steps_in_all_epochs() if schedule and schedule.get("max_steps") is None else None
+        if horizon is None:
+            return super().setup_optimization(optim_config, optim_kwargs)  # type: ignore[misc]
+        config = copy.deepcopy(given) if OmegaConf.is_config(given) else OmegaConf.create(given)
+        with open_dict(config):
+            config.sched.max_steps = horizon
+        result = super().setup_optimization(config, optim_kwargs)  # type: ignore[misc]
+        if "optim" in self.cfg:  # NeMo has stored the copy, whose horizon would outlive this run in a .nemo file.
+            self.cfg.optim = given
+        return result
+
+    def _steps_in_all_epochs(self) -> int | None:
+        trainer, loader = self._trainer, self._train_dl
+        if trainer is None or trainer.max_steps >= 0 or not isinstance(loader, ResumableLoader):
+            return None
+        # A checkpoint moves the sampler later than this, so a resumed run counts from where the first one began.
+        lengths = epoch_lengths(trainer, loader.batch_sampler, loader.consumed_samples)
+        return sum(length or 0 for length in islice(lengths, max(trainer.max_epochs or 0, 0))) or None
+
+
+def __getattr__(name: str) -> Any:
+    if name != "MegatronDataSampler":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if not _IS_NEMO_2:
+        raise ImportError(
+            f"MegatronDataSampler extends a class of NeMo 2, which NeMo {nemo.__version__} lacks. Use "
+            'SamplerDataMixin, or install the extra "nemo" with NeMo 2: pip install ".[nemo,megatron]" "nemo_toolkit<3"'
+        )
+    from megasamplers.integrations._nemo2 import MegatronDataSampler
+
+    return MegatronDataSampler

@@ -1,0 +1,168 @@
+"""SamplerDataMixin on a real ModelPT. test_nemo_versions.py runs this file on NeMo 2.7 as well."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from megasamplers import (
+    EvaluationSampler,
+    MegatronPretrainingRandomSampler,
+    SamplerConfigError,
+    ShuffledOrder,
+    build_sampler,
+)
+from tests.support.processes import run_ranks
+
+SIZES = {"micro_batch_size": 2, "global_batch_size": 8}
+CONFIGS = {
+    "sampler_node": {"train_ds": {"sampler": {"name": "shuffled", **SIZES}}, "validation_ds": {"num_workers": 0}},
+    "deferred": {
+        "train_ds": {"sampler": "random", "defer_setup": True},
+        "validation_ds": {"defer_setup": True},
+        **SIZES,
+    },
+    "megatron_style": {"data": {"dataloader_type": "cyclic"}, "rampup_batch_size": [4, 4, 12], **SIZES},
+}
+
+
+@pytest.fixture(scope="module")
+def n():
+    from tests.support import nemo_models
+
+    return nemo_models
+
+
+def forked(size, function):
+    """exp_manager sets up logging for the whole process, and allows that only once."""
+
+    def main(rank):
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+        return function()
+
+    return run_ranks(size, main, process_group=size > 1)[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after"), [("sampler_node", 1, 2), ("deferred", 2, 1), ("megatron_style", 2, 2)]
+)
+def test_exp_manager_resumes_exactly_on_another_number_of_processes(n, tmp_path_factory, name, before, after):
+    cfg, folder = CONFIGS[name], tmp_path_factory.mktemp("run")
+    unbroken = forked(before, lambda: n.fit(cfg))
+    forked(before, lambda: n.fit(cfg, folder, crash_after=3))
+    resumed = forked(after, lambda: n.fit(cfg, folder))
+    n.training.check_same(unbroken, resumed, 3)
+    assert resumed.validations == [step for step in unbroken.validations if step >= 3] != []
+
+
+def test_a_model_built_before_the_process_group_gets_each_rank_its_share(n, tmp_path):
+    model = n.Model({"train_ds": {"sampler": "random"}, **SIZES})
+
+    def train(rank):
+        model.set_trainer(trainer := n.trainer_for(max_epochs=1))
+        trainer.fit(model)
+        return [index for indices in model.seen.values() for index in indices]
+
+    for rank, seen in enumerate(run_ranks(2, train)):
+        assert seen == sum(MegatronPretrainingRandomSampler(22, 0, 2, rank, 2, global_batch_size=8), [])  # noqa: RUF017
+
+
+@pytest.mark.parametrize("stored", [True, False])
+def test_an_old_checkpoint_resumes_from_its_count_on_other_ranks(n, tmp_path_factory, stored):
+    cfg, folder = {"data": {"dataloader_type": "cyclic"}, **SIZES}, tmp_path_factory.mktemp("run")
+    unbroken = forked(2, lambda: n.fit(cfg, folder))
+    old = torch.load(folder / "checkpoints" / "step=3-consumed_samples=24.0.ckpt", weights_only=False)
+    del old["callbacks"]["SamplerCheckpoint"], old["loops"]["fit_loop"]["state_dict"]["combined_loader"]
+    if not stored:
+        del old["consumed_samples"]
+    folder = tmp_path_factory.mktemp("old") / "checkpoints"
+    folder.mkdir()
+    torch.save(old, folder / ("gpt-last.ckpt" if stored else "gpt--step=3-consumed_samples=24.0-last.ckpt"))
+    resumed = forked(1, lambda: n.fit(cfg | {"original_data_parallel_size": 2}, folder.parent))
+    n.training.check_same(unbroken, resumed, 3)
+
+
+@pytest.mark.parametrize(
+    ("cfg", "options", "steps"),
+    [
+        (CONFIGS["sampler_node"], {}, 8),
+        (CONFIGS["sampler_node"], {"limit_train_batches": 4}, 3),
+        (CONFIGS["sampler_node"], {"max_steps": 5}, 5),
+        (CONFIGS["megatron_style"], {}, 9),
+        ({"data": {"dataloader_type": "batch"}, **SIZES}, {"accumulate": 1}, 6),
+        ({"train_ds": {"sampler": {"name": "token_budget", "max_tokens": 30}}, **SIZES}, {"accumulate": 1}, 9),
+    ],
+)
+def test_the_scheduler_is_given_the_number_of_steps_that_the_run_takes(n, cfg, options, steps):
+    model = n.Model(cfg, trainer := n.trainer_for(**options))
+    trainer.fit(model)
+    assert trainer.lr_scheduler_configs[0].scheduler.max_steps == trainer.global_step == steps
+    assert "max_steps" not in model.cfg.optim.sched
+
+
+def test_a_horizon_in_the_config_is_kept(n):
+    optim = n.OPTIM | {"sched": {"name": "CosineAnnealing", "max_steps": 99}}
+    model = n.Model(CONFIGS["sampler_node"] | {"optim": optim}, n.trainer_for())
+    assert model.setup_optimization()[1]["scheduler"].max_steps == 99
+
+
+@pytest.mark.parametrize(
+    ("cfg", "expected"),
+    [
+        ({"train_ds": {}, **SIZES}, {"name": "sequential", **SIZES}),
+        ({"train_ds": {}, "data": {"dataloader_type": "cyclic"}, **SIZES}, {"name": "random", **SIZES}),
+        (
+            {"train_ds": {"batch_size": 3, "shuffle": True, "seed": 5}},
+            {"name": "shuffled", "seed": 5, "micro_batch_size": 3},
+        ),
+        ({"train_ds": {"global_batch_size": 4}, **SIZES}, {"name": "sequential", **SIZES, "global_batch_size": 4}),
+        ({"train_ds": {}, "sampler": {"name": "random", "seed": 3}, **SIZES}, {"name": "random", "seed": 3, **SIZES}),
+        (
+            {"train_ds": {"sampler": {"name": "shuffled", "global_batch_size": None}}, **SIZES},
+            {"name": "shuffled", **SIZES},
+        ),
+    ],
+)
+def test_the_sampler_comes_from_a_sampler_node_or_nemos_own_keys(n, cfg, expected):
+    sampler, wanted = n.Model(cfg).train_dataloader().batch_sampler, build_sampler(expected, 22)
+    assert (sampler.state_dict(), list(sampler)) == (wanted.state_dict(), list(wanted))
+
+
+def test_validation_and_test_see_every_sample_once(n):
+    model = n.Model(CONFIGS["sampler_node"] | {"test_ds": {"batch_size": 4, "num_workers": 1, "defer_setup": True}})
+    n.trainer_for().validate(model, verbose=False)
+    n.trainer_for().test(model, verbose=False)
+    assert model.evaluated == [0, 1, 2, 3, 4] * 2
+    assert isinstance(model.val_dataloader().batch_sampler, EvaluationSampler)
+    assert (len(model.val_dataloader()), len(model.test_dataloader()), model.test_dataloader().num_workers) == (3, 2, 1)
+
+
+def test_data_can_be_set_up_by_hand_and_uses_the_datasets_collate_fn(n):
+    class Indices(list):
+        collate_fn = tuple
+
+    model = n.Model({})
+    model.build_dataset = lambda config, split: Indices(range(4))
+    model.setup_training_data({"sampler": "shuffled", "micro_batch_size": 4})
+    assert list(model.train_dataloader()) == [tuple(ShuffledOrder(4).take(range(4)))]
+    assert model.cfg.train_ds.sampler == "shuffled"
+
+
+def test_mistakes_in_the_model_are_refused(n):
+    with pytest.raises(SamplerConfigError, match="Did you mean seed"):
+        n.Model({"train_ds": {"sampler": {"name": "shuffled", "sead": 1}}, **SIZES})
+    with pytest.raises(SamplerConfigError, match="Set accumulate_grad_batches=4"):
+        n.fit(CONFIGS["deferred"], accumulate=1)
+    with pytest.raises(SamplerConfigError, match="ModelPT hides"):
+        type("Backwards", (n.ModelPT, n.SamplerDataMixin), {})({})
+    forgetful = type("Forgetful", (n.Model,), {"configure_callbacks": lambda self: []})
+    with pytest.raises(SamplerConfigError, match="super\\(\\).configure_callbacks"):
+        n.trainer_for().fit(forgetful(CONFIGS["deferred"]))
+
+
+def test_a_missing_nemo_names_the_extra():
+    code = "import sys; sys.modules['nemo'] = None; import megasamplers.integrations.nemo"
+    error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert "ImportError: megasamplers.integrations.nemo needs" in error and '".[nemo]"' in error
