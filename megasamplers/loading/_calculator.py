@@ -38,7 +38,7 @@ def live_calculator(loader: Any) -> Any:
     """The calculator that `loader` has to agree with, or None. Evaluation has batch sizes of its own."""
     module = sys.modules.get("megatron.core.num_microbatches_calculator")
     calculator = getattr(module, "_GLOBAL_NUM_MICROBATCHES_CALCULATOR", None)
-    if calculator is None or not getattr(loader, "check_calculator", True):
+    if calculator is None or not loader.check_calculator:
         return None
     sampler, dataset = loader.batch_sampler, loader.dataset
     split = getattr(getattr(dataset, "split", getattr(dataset, "index_split", None)), "name", None)

@@ -46,6 +46,7 @@ class ResumableLoader(DataLoader[Any]):
     """
 
     batch_sampler: Any
+    check_calculator = True  # Whether global_batches() must agree with a live Megatron micro-batch calculator.
 
     def __init__(self, dataset: Any, batch_sampler: Any, **dataloader_kwargs: Any) -> None:
         # Trainer.predict builds the loader again, around a wrapper of its sampler.

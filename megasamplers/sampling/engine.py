@@ -89,7 +89,7 @@ class Sampler:
         vars(self).pop("epoch", None)
         if announce and ranks.rank == 0:
             logger.info(
-                "%s starts at step %d (epoch %d, consumed_samples=%d) on %d ranks, as found in %s: %s",
+                "%s starts at step %d (epoch %d, consumed_samples=%d) with data_parallel_size=%d (from %s): %s",
                 *(type(self).__name__, plan.steps.count(count) + 1, plan.order.epoch_at(count), count),
                 *(ranks.size, ranks.source, plan.order),
             )

@@ -1,0 +1,145 @@
+"""Measures the samplers beside NVIDIA's, torch's, torchdata's and Grain's, and prints the tables of docs/benchmarks.md.
+
+Run `scripts/setup --benchmarks` first. It needs Linux, about 12 GB of memory and an otherwise idle machine.
+"""
+
+import argparse
+import functools
+import json
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+GRAIN_PYTHON = HERE.parent / ".venv/peers/grain/bin/python"
+
+# The largest power of ten that each is run at: past it, it would outgrow 12 GB or the limit on a permutation.
+LARGEST = {
+    "shuffled": 12,
+    "random": 10,
+    "unsharded": 9,
+    "NeMo random": 9,
+    "Megatron-LM unsharded": 8,
+    "DistributedSampler": 8,
+    "torchdata": 8,
+    "Grain": 9,
+    "bare lists": 12,
+}
+# What is compared: ours, theirs, the work, the figure, N, ranks, and the least ratio that we aim for.
+TARGETS = {
+    "random: first batch of an epoch": ("random", "NeMo random", "first", "seconds", 10**8, 8, 200),
+    "random: first batch, resumed at half": ("random", "NeMo random", "half", "seconds", 10**8, 8, 15),
+    "random: peak extra memory over an epoch": ("random", "NeMo random", "epoch", "megabytes", 10**8, 8, 12),
+    "random: a whole epoch": ("random", "NeMo random", "epoch", "seconds", 10**8, 8, 2.5),
+    "sequential on 1,024 ranks: per batch": ("sequential", "NeMo sequential", "epoch", "each", 10**8, 1024, 300),
+    "unsharded: resumed at half": ("unsharded", "Megatron-LM unsharded", "half", "seconds", 10**8, 8, 20),
+    "unsharded: memory, resumed at half": ("unsharded", "Megatron-LM unsharded", "half", "megabytes", 10**8, 8, 10),
+    "shuffled: per index, through `take`": ("shuffled", "Grain", "index", "each", 10**8, 1, 200),
+}
+
+
+@functools.cache
+def measure(contender, work, total, ranks, repeats):
+    """The median of each figure over fresh processes."""
+    print(f"{contender}, {work}, N={total:.0e}", file=sys.stderr)
+    python = GRAIN_PYTHON if contender == "Grain" else sys.executable
+    command = [python, "-W", "ignore", HERE / "benchmarks/samplers.py", contender, work, str(total), str(ranks)]
+    runs = [json.loads(subprocess.check_output(command).splitlines()[-1]) for _ in range(repeats)]
+    result = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
+    return result | {"each": result["seconds"] / result.get("items", 1)}
+
+
+def shown(result, figure):
+    value = result[figure]
+    if figure == "megabytes":
+        return f"{value:,.0f} MB" if value >= 1 else "<1 MB"
+    scale, unit = next(pair for pair in ((1, "s"), (1e-3, "ms"), (1e-6, "µs"), (0, "ns")) if value >= pair[0])
+    return f"{value / (scale or 1e-9):.3g} {unit}"
+
+
+def both(result):
+    return f"{shown(result, 'seconds')}, {shown(result, 'megabytes')}"
+
+
+def print_table(header, rows):
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(row) + " |")
+    print(flush=True)
+
+
+def targets(arguments):
+    rows = []
+    for label, (ours, theirs, work, figure, total, ranks, aim) in TARGETS.items():
+        mine, other = (measure(name, work, total, ranks, arguments.repeats) for name in (ours, theirs))
+        ratio = other[figure] / mine[figure]
+        rows.append([label, shown(mine, figure), f"{shown(other, figure)} ({theirs})", f"{ratio:,.1f}x", f"{aim}x"])
+    print_table(["work", "here", "compared with", "ratio", "aim"], rows)
+    alone = {
+        "shuffled: resumed at half of 10^12 samples on 4,096 ranks": ("shuffled", "half", 10**12, 4096),
+        "random: the longest pause inside an epoch": ("random", "pause", 10**8, 8),
+        "shuffled: a whole epoch": ("shuffled", "epoch", 10**8, 8),
+        "the floor: only making an epoch's lists": ("bare lists", "epoch", 10**8, 8),
+    }
+    print_table(["work", "time, memory"], [[k, both(measure(*v, arguments.repeats))] for k, v in alone.items()])
+
+
+def scaling(arguments):
+    powers = [power for power in (6, 7, 8, 9, 10, 12) if power <= arguments.largest]
+    results = {
+        name: {power: measure(name, "half", 10**power, 8, 1) for power in powers if power <= largest}
+        for name, largest in LARGEST.items()
+    }
+    rows = [[name, *(both(row[power]) if power in row else "" for power in powers)] for name, row in results.items()]
+    print_table(["N", *(f"10^{power}" for power in powers)], rows)
+    if arguments.plot:
+        plot(results, arguments.plot)
+
+
+def plot(results, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    panels = {"seconds": ("seconds to the first batch", 1e-6), "megabytes": ("peak extra memory (MB, at least 1)", 1)}
+    for axes, (name, (label, least)) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+        for contender, row in results.items():
+            ours = contender in ("shuffled", "random", "unsharded")
+            points = [10**power for power in row], [max(result[name], least) for result in row.values()]
+            axes.loglog(*points, "o-" if ours else "x--", label=f"megasamplers {contender}" if ours else contender)
+        axes.set(xlabel="samples", ylabel=label)
+        axes.grid(alpha=0.3)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center")
+    figure.suptitle("Resuming at half an epoch on 8 ranks")
+    figure.savefig(path, dpi=100)
+
+
+def blends(arguments):
+    rows = []
+    # Megatron's time grows with samples x sources, so the last size would take it more than an hour.
+    for total, sources, compare in ((10**8, 10, True), (10**6, 5054, True), (1_280_000_000, 5054, False)):
+        start, index = (measure("blend", work, total, sources, arguments.repeats) for work in ("blend", "blend index"))
+        theirs = measure("megatron-core", "blend", total, sources, 1) if compare else None
+        cells = [both(theirs), shown(theirs, "each")] if theirs else ["not run", ""]
+        rows.append([f"{sources:,}", f"{total:,}", both(start), shown(index, "each"), *cells])
+    print_table(["sources", "samples", "start-up", "per index", "megatron-core: start-up", "per index"], rows)
+
+
+def script(name):
+    return lambda arguments: subprocess.run([sys.executable, HERE / f"benchmarks/{name}.py"], check=True)
+
+
+PARTS = {"targets": targets, "scaling": scaling, "blends": blends} | {
+    n: script(n) for n in ("batch_by_size", "dispatch")
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS), help="the parts to run")
+    parser.add_argument("--repeats", type=int, default=3, help="fresh processes for each median (default: 3)")
+    parser.add_argument("--largest", type=int, default=12, help="the largest power of ten for scaling (default: 12)")
+    parser.add_argument("--plot", metavar="FILE", help="where to draw time and memory against N")
+    arguments = parser.parse_args()
+    if not GRAIN_PYTHON.exists():
+        parser.error("the peers are not installed: run scripts/setup --benchmarks")
+    for part in arguments.only:
+        PARTS[part](arguments)
