@@ -9,7 +9,6 @@ from typing import Any
 from megasamplers._values import shown
 from megasamplers.errors import SamplerConfigError
 from megasamplers.loading._calculator import check_sizes, check_updated, live_calculator
-from megasamplers.loading.global_batch import split
 from megasamplers.loading.loader import ResumableLoader, _check_no_rank_starves
 from megasamplers.sampling.passes import Span
 from megasamplers.sampling.state import write_state
@@ -82,9 +81,7 @@ class ExternalIterator(Iterator[Any]):
             self._batches, self._pass = iter(self.loader), None
             batch = next(self._batches)
             self._pass = sampler._last_pass
-        rows = len(self.loader.is_padding)
-        size = sampler.micro_batch_size or rows
-        self._pending.extend(split(batch, rows, size, self.loader.collate_fn) if plan.layout.whole_steps else [batch])
+        self._pending.extend(self.loader._micro_batches(batch))
 
     def _check_step(self, start: int) -> None:
         calculator = live_calculator(self.loader)

@@ -104,13 +104,20 @@ class ResumableLoader(DataLoader[Any]):
             micro_batches: list[Any] = []
             padding: list[list[bool]] = []
             for batch in self:
-                plan, count, rows = sampler._built, self.consumed_samples, len(self.is_padding)
+                steps, count, rows = sampler._built.steps, self.consumed_samples, len(self.is_padding)
                 size = sampler.micro_batch_size or rows
-                micro_batches += split(batch, rows, size, self.collate_fn) if plan.layout.whole_steps else [batch]
+                micro_batches += self._micro_batches(batch)
                 padding += [self.is_padding[start : start + size] for start in range(0, rows, size)]
-                if plan.steps.floor(count) == count:
-                    yield GlobalBatch(micro_batches, plan.steps.count(count), count, padding)
+                if steps.floor(count) == count:
+                    yield GlobalBatch(micro_batches, steps.count(count), count, padding)
                     micro_batches, padding = [], []
+
+    def _micro_batches(self, batch: Any) -> list[Any]:
+        """The latest batch as micro-batches. That of a batch sampler is the rank's whole share of a step."""
+        sampler, rows = self.batch_sampler, len(self.is_padding)
+        if not sampler._built.layout.whole_steps:
+            return [batch]
+        return split(batch, rows, sampler.micro_batch_size or rows, self.collate_fn)
 
     def _fetch(self, plan: Plan, span: Span) -> Iterator[tuple[int, Any]]:
         _check_no_rank_starves(plan, span.start)

@@ -53,7 +53,7 @@ class PackedOrder(Order):
         self.oversized = choice("oversized", oversized, ("raise", "skip", "alone"))
         lengths = checked_lengths("lengths", lengths)
         self.total_samples = whole("the number of lengths", len(lengths), 1)
-        self.lengths_digest = hashlib.sha256(lengths.astype("<i8", copy=False).data).hexdigest()[:16]
+        self.lengths_digest = digest(lengths)
 
         self._sorted = np.argsort(lengths.astype(np.uint16) if lengths.max() < 2**16 else lengths, kind="stable")
         if self.oversized == "raise":
@@ -120,6 +120,11 @@ class PackedOrder(Order):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_planned": None, "_arranged": None}
+
+
+def digest(values: np.ndarray) -> str:
+    """What stands for an array in saved state."""
+    return hashlib.sha256(values.astype("<i8", copy=False).data).hexdigest()[:16]
 
 
 def checked_lengths(name: str, lengths: Any) -> np.ndarray:

@@ -90,14 +90,15 @@ class TokenBudgetSampler(Sampler):
         group: Any = None,
         evaluation: bool = False,
     ) -> None:
+        order = PackedOrder(lengths, max_tokens, max_sentences, required_batch_size_multiple, shuffle, seed, oversized)
+        self._configure(order, endless, evaluation)
+        self._start(consumed_samples, data_parallel_rank, data_parallel_size, group)
+
+    def _configure(self, order: PackedOrder, endless: bool, evaluation: bool) -> None:
         self._endless, self._from_zero = flag("endless", endless), flag("evaluation", evaluation)
         if self._endless and self._from_zero:
             raise SamplerConfigError("endless and evaluation are both set, but an evaluation has to end. Choose one.")
-        self._order = PackedOrder(
-            lengths, max_tokens, max_sentences, required_batch_size_multiple, shuffle, seed, oversized
-        )
-        self.total_samples = self._order.total_samples
-        self._start(consumed_samples, data_parallel_rank, data_parallel_size, group)
+        self._order, self.total_samples = order, order.total_samples
 
     @property
     def padding_waste(self) -> float:

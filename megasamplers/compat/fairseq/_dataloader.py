@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import warnings
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +11,7 @@ from megasamplers._values import flag, whole
 from megasamplers.compat.fairseq._batching import as_indices, ask_lengths, batch_ends, limit
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import ShuffledOrder
-from megasamplers.orders.packed import PackedOrder
+from megasamplers.orders.packed import PackedOrder, digest
 from megasamplers.sampling.token_budget import TokenBudgetSampler
 
 if TYPE_CHECKING:
@@ -126,7 +125,7 @@ class _ListedOrder(PackedOrder):
     ) -> None:
         self.total_samples, self.shuffle, self.seed = total_samples, flag("shuffle", shuffle), seed
         self.max_tokens, self.max_sentences, self.required_batch_size_multiple = max_tokens, max_sentences, multiple
-        self.ordered_indices_digest, self.batch_sizes_digest = _digest(indices), _digest(ends)
+        self.ordered_indices_digest, self.batch_sizes_digest = digest(indices), digest(ends)
         self._sorted, self._cuts = indices, np.concatenate([[0], ends])
         self._epoch_size, self._batches = len(indices), len(ends)
         self._planned = None
@@ -137,11 +136,4 @@ class _ListedOrder(PackedOrder):
 
 class _ListedSampler(TokenBudgetSampler):
     def __init__(self, order: _ListedOrder, endless: bool, evaluation: bool) -> None:
-        self._endless, self._from_zero = flag("endless", endless), flag("evaluation", evaluation)
-        if self._endless and self._from_zero:
-            raise SamplerConfigError("endless and evaluation are both set, but an evaluation has to end. Choose one.")
-        self._order, self.total_samples = order, order.total_samples
-
-
-def _digest(values: np.ndarray) -> str:
-    return hashlib.sha256(values.astype("<i8", copy=False).data).hexdigest()[:16]
+        self._configure(order, endless, evaluation)
