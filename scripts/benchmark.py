@@ -1,6 +1,6 @@
 """Measures the samplers beside NVIDIA's, torch's, torchdata's and Grain's, and prints the tables of docs/benchmarks.md.
 
-Run `scripts/setup --benchmarks` first. It needs Linux, about 12 GB of memory and an otherwise idle machine.
+Run `scripts/setup --benchmarks` first. It needs Linux, about 8 GB of memory and an otherwise idle machine.
 """
 
 import argparse
@@ -14,16 +14,16 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 GRAIN_PYTHON = HERE.parent / ".venv/peers/grain/bin/python"
 
-# The largest power of ten that each is run at: past it, it would outgrow 12 GB or the limit on a permutation.
+# The largest power of ten that each is run at: past it, it would need more than 8 GB.
 LARGEST = {
     "shuffled": 12,
     "random": 10,
     "unsharded": 9,
-    "NeMo random": 9,
+    "NeMo random": 8,
     "Megatron-LM unsharded": 8,
     "DistributedSampler": 8,
     "torchdata": 8,
-    "Grain": 9,
+    "Grain": 8,
     "bare lists": 12,
 }
 # What is compared: ours, theirs, the work, the figure, N, ranks, and the least ratio that we aim for.

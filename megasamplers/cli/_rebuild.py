@@ -72,7 +72,7 @@ def _writer(plan: Plan, count: int, settings: dict[str, Any]) -> Builder:
 def _drop_ins(plan: Plan) -> Iterator[Builder]:
     core = layers(plan.order)[1]
     sized: dict[str, Any] = {"total_samples": plan.order.total_samples}
-    ending = sized | {"drop_last": plan.epoch_end == "full"}
+    ending: dict[str, Any] = sized | {"drop_last": plan.epoch_end == "full"}
     ending["pad_samples_to_global_batch_size"] = plan.epoch_end == "padded"
     seed = getattr(core, "seed", 0)
     if core._kind == "sequential":
