@@ -7,6 +7,7 @@ import importlib
 import mmap
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 
 import numpy as np
@@ -34,11 +35,8 @@ class Randperm:
             self._table = twin.randperm(size, self._seed)
 
     def _begin(self, huge_pages: bool) -> None:
-        self._table, self._generator, self._huge_pages = (
-            _zeros(self._size, huge_pages),
-            np.zeros(625, np.uint32),
-            huge_pages,
-        )
+        table, generator = _zeros(self._size, huge_pages), np.zeros(625, np.uint32)
+        self._table, self._generator, self._huge_pages = table, generator, huge_pages
 
     def take(self, offsets: np.ndarray) -> np.ndarray:
         if not self._native:
@@ -62,13 +60,19 @@ class Randperm:
 
 
 def _zeros(size: int, huge_pages: bool) -> np.ndarray:
-    """Memory that costs nothing until it is touched."""
+    """Small pages cost nothing until they are touched. Huge ones would all be touched at once, so that is done here."""
     if size < 2**20 or not hasattr(mmap, "MADV_HUGEPAGE"):
         return np.zeros(size, np.uint32)
     memory = mmap.mmap(-1, 4 * size, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
-    return np.frombuffer(memory, np.uint32)
+    table = np.frombuffer(memory, np.uint32)
+    if huge_pages:
+        # A virtual machine can take longer to supply the pages than the swaps take, and only this part can be shared.
+        parts = np.array_split(table[::1024], min(len(os.sched_getaffinity(0)), 4))
+        with contextlib.suppress(RuntimeError), ThreadPoolExecutor(len(parts)) as pool:  # If no thread can start.
+            pool.map(np.copyto, parts, [0] * len(parts))
+    return table
 
 
 def feistel(values: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
