@@ -1,6 +1,6 @@
 """Measures the samplers beside NVIDIA's, torch's, torchdata's and Grain's, and prints the tables of docs/benchmarks.md.
 
-Run `scripts/setup --benchmarks` first. It needs Linux, about 8 GB of memory and an otherwise idle machine.
+Run `scripts/setup --benchmarks` first. It needs Linux, about 9 GB of memory and an otherwise idle machine.
 """
 
 import argparse
@@ -19,11 +19,11 @@ LARGEST = {
     "shuffled": 12,
     "random": 10,
     "unsharded": 9,
-    "NeMo random": 8,
+    "NeMo random": 9,
     "Megatron-LM unsharded": 8,
     "DistributedSampler": 8,
     "torchdata": 8,
-    "Grain": 8,
+    "Grain": 12,
     "bare lists": 12,
 }
 # What is compared: ours, theirs, the work, the figure, N, ranks, and the least ratio that we aim for.
@@ -87,7 +87,7 @@ def targets(arguments):
 def scaling(arguments):
     powers = [power for power in (6, 7, 8, 9, 10, 12) if power <= arguments.largest]
     results = {
-        name: {power: measure(name, "half", 10**power, 8, 1) for power in powers if power <= largest}
+        name: {power: measure(name, "half", 10**power, 8, arguments.repeats) for power in powers if power <= largest}
         for name, largest in LARGEST.items()
     }
     rows = [[name, *(both(row[power]) if power in row else "" for power in powers)] for name, row in results.items()]

@@ -6,6 +6,11 @@ import pytest
 os.environ["OMP_NUM_THREADS"] = "1"
 
 
+def pytest_collection_modifyitems(items):
+    """A long test that started last would leave the other workers idle."""
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     return _fail_if_skipped((yield))

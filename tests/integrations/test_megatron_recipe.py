@@ -45,6 +45,7 @@ def unbroken(_, steps):
     return [json.loads(line) for line in output.getvalue().splitlines() if line.startswith("{")]
 
 
+@pytest.mark.long
 def test_the_recipe_killed_on_two_processes_ends_on_one_as_if_it_had_never_stopped(tmp_path, monkeypatch):
     importlib.import_module("megatron.core")
     monkeypatch.chdir(tmp_path)

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from tests.support.peers import ROOT
@@ -39,6 +40,7 @@ def last_checkpoint(folder):
     return torch.load(path, weights_only=False)
 
 
+@pytest.mark.long
 def test_the_recipe_killed_on_one_process_ends_on_two_with_the_same_weights(tmp_path_factory):
     unbroken, broken = tmp_path_factory.mktemp("unbroken"), tmp_path_factory.mktemp("broken")
     assert run_forked(unbroken) == 0

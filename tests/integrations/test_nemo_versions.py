@@ -20,12 +20,14 @@ def check_passes(overlay, package, version, *files):
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
 
 
+@pytest.mark.long
 def test_the_newest_lightning_passes_the_same_tests():
     check_passes(
         "newest", "lightning", "2.6.6", "test_lightning.py", "test_lightning_setups.py", "test_lightning_resume.py"
     )
 
 
+@pytest.mark.long
 def test_nemo_2_passes_the_same_tests_and_those_of_its_data_sampler():
     check_passes("nemo2", "nemo_toolkit", "2.7.3", "test_nemo.py", "nemo2_cases.py")
 

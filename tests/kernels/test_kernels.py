@@ -32,6 +32,7 @@ def test_a_permutation_read_in_pieces_equals_torchs(size, seed):
     assert (permutation.take(np.arange(size)) == expected).all()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("size", [INSIDE_OUT_FROM - 1, INSIDE_OUT_FROM])
 def test_it_is_exact_on_both_sides_of_the_size_at_which_torch_changes_algorithm(size):
     expected, permutation = twin.randperm(size, 7), kernels.Randperm(size, 7)
