@@ -57,6 +57,9 @@ def whole(name: str, value: Any, minimum: int = 0, maximum: int = MAX_SAMPLES) -
         if exact != exact.to_integral_value():
             raise SamplerConfigError(f"{name}={shown(value)} is not a whole number.")
         result = int(exact)
+        # Only a short decimal, such as 1e18, is sure to have come through a float of that size unchanged.
+        if isinstance(value, float) and abs(result) > 2**53 and len(exact.normalize().as_tuple().digits) > 15:
+            raise SamplerConfigError(f"{name}={shown(value)} came as a float, which has rounded it. Give an integer.")
         if abs(result) > 2**24 and str(getattr(value, "dtype", "")).endswith("float32"):
             warnings.warn(f"{name}={result} came as a float32, which rounds numbers above 2^24.", stacklevel=2)
     if result < minimum:

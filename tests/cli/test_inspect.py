@@ -253,6 +253,12 @@ def test_a_file_reads_like_a_clean_one_however_it_was_saved(data, ask, tmp_path)
     )
 
 
+def test_a_name_that_the_terminal_cannot_encode_is_escaped(tmp_path):
+    config = write(tmp_path / "c.json", {"name": "blend", "sizes": {"café": 9}, "micro_batch_size": 1})
+    command = [sys.executable, "-m", "megasamplers", "show", config, "--step", "1"]
+    assert b"(caf\\xe9 " in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+
+
 def test_overrides_are_written_as_for_hydra(ask, tmp_path):
     file, expected = write(tmp_path / "a.yaml", {"sampler": BLEND}), write(tmp_path / "b.yaml", BLEND | LATER)
     overrides = ["sampler.skip_steps=[3,9]", "+sampler.changes={80:{web:1,code:2,unused:0}}", "micro_batch_size=1e0"]

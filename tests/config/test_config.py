@@ -134,6 +134,12 @@ def test_counts_read_as_people_and_frameworks_give_them(count):
     assert same(ms.build_sampler(config, count), clean)
 
 
+def test_a_large_number_that_a_float_has_rounded_is_refused():
+    assert ms.ShuffledOrder(1e18, seed=2.5e18) == ms.ShuffledOrder(10**18, seed=25 * 10**17)
+    with pytest.raises(ms.SamplerConfigError, match="seed=.* came as a float"):
+        ms.ShuffledOrder(10, seed=float(12035550249420947055))
+
+
 def test_a_float32_count_that_may_have_been_rounded_warns():
     with pytest.warns(UserWarning, match="float32"):
         ms.build_sampler({"name": "shuffled", "micro_batch_size": 1}, 10, consumed_samples=torch.tensor(2.0**25))
