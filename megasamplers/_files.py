@@ -89,9 +89,10 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
             vars(node)["flattened"] = True
 
     def construct_yaml_int(self, node: yaml.ScalarNode) -> int | str:
-        # YAML 1.1 reads 010 as eight and 10:30 as 630, which nobody who types a size or a schedule means.
-        if re.fullmatch(r"[-+]?[0-9_]+", node.value):
-            return int(node.value.replace("_", ""))
+        # YAML 1.1 reads 010 as eight and 10:30 as 630, which nobody who types a size or a schedule means. The trainer's
+        # OmegaConf does read eight, so taking it for ten would describe another run.
+        if re.fullmatch(r"[-+]?0[0_]*[1-7]_*[0-7][0-7_]*", node.value):
+            raise ValueError(f"{node.value} would be read as an octal number. Remove the leading zero")
         return node.value if ":" in node.value else super().construct_yaml_int(node)
 
 

@@ -144,12 +144,12 @@ def pairs(name: str, value: Any) -> list[list[Any]]:
     return result
 
 
-def check_size(name: str, tree: Any) -> None:
+def check_size(name: str, tree: Any, count_text: bool = True) -> None:
     """Refuses nested dicts and lists past the limits, including those that hold themselves or blow up by aliases."""
     size, level = 0, [tree]
     for _ in range(MAX_DEPTH + 1):
         containers = [node for node in level if isinstance(node, dict | list | tuple)]
-        size += sum(len(node) for node in level if isinstance(node, str)) + 2 * sum(map(len, containers))
+        size += sum(len(node) for node in level if count_text and isinstance(node, str)) + 2 * sum(map(len, containers))
         if size > MAX_BYTES:
             raise SamplerConfigError(f"{name} is larger than the limit of 16 MiB.")
         if not containers:

@@ -49,6 +49,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except SamplerConfigError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    except MemoryError as error:
+        print(f"error: There is not enough memory. {error}", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # As under `| head`. Python would complain once more when it flushes at exit.

@@ -7,9 +7,8 @@ from typing import Any
 
 from megasamplers._files import parse_tree
 from megasamplers._values import shown
+from megasamplers.config._settings import flat_settings, plain_key, replaced_by
 from megasamplers.errors import SamplerConfigError
-
-_NAME_KEYS = ("name", "dataloader_type")
 
 
 def with_overrides(tree: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
@@ -30,12 +29,15 @@ def with_overrides(tree: dict[str, Any], overrides: list[str]) -> dict[str, Any]
         # A path into another node of the file, such as model.micro_batch_size, is there to be interpolated.
         node = tree if parents and parents[0] in tree and not path.startswith("sampler.") else settings
         for parent in parents:
-            node[parent] = dict(node[parent]) if isinstance(node.get(parent), dict) else {}
+            if not isinstance(node.get(parent), dict | None):
+                raise SamplerConfigError(f"{path} can't be set, because {parent} is not a mapping. Give all of it.")
+            node[parent] = dict(node.get(parent) or {})
             node = node[parent]
-        for replaced in _NAME_KEYS if key in _NAME_KEYS else ():
-            node.pop(replaced, None)
+        if node is settings:
+            for spelling in [spelling for spelling in node if plain_key(spelling) in replaced_by(plain_key(key))]:
+                del node[spelling]
         node[key] = _value(path, text.strip())
-    return _resolved(tree, nested=settings is not tree) if "${" in str(settings) else settings
+    return flat_settings(_resolved(tree, nested=settings is not tree) if "${" in str(settings) else settings, {})
 
 
 def _value(key: str, text: str) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,7 +19,8 @@ from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.samplers import ORIGINALS, PretrainingSampler
 from megasamplers.sampling.schedule import BatchSchedule
 
-_CHANGEABLE = ("data_parallel_size", "micro_batch_size", "global_batch_size", "skip_steps", *ORIGINALS)
+_CHANGEABLE = ("data_parallel_size", "micro_batch_size", "global_batch_size", "skip_steps", "skip_samples", *ORIGINALS)
+_GIVE_CONFIG = "Give the config, and the state with --state."
 Builder = Callable[..., Sampler]
 
 
@@ -28,45 +30,83 @@ def layers(order: Order) -> tuple[SkippingOrder, Order]:
     return cut, cut.order.order if isinstance(cut.order, FittedOrder) else cut.order
 
 
-def originals(plan: Plan) -> dict[str, int]:
-    """The `original_*` arguments that describe how this run began."""
+def originals(plan: Plan) -> list[dict[str, Any]]:
+    """The `original_*` arguments that may describe how this run began, from the shortest to the fullest.
+
+    The global batch size matters only where it set the length of an epoch. State doesn't say if its sizes came from a
+    schedule or were changed by hand.
+    """
     first, stages = plan.layouts[0][1], plan.steps.stages
-    return dict(zip(ORIGINALS, (first.data_parallel_size, first.micro_batch_size, stages[0][1]), strict=True))
+    layout = {ORIGINALS[0]: first.data_parallel_size, ORIGINALS[1]: first.micro_batch_size}
+    sizes = (stages[0][1], stages[-1][1], " ".join(f"{start}:{size}" for start, size in stages))
+    return [layout, *(layout | {ORIGINALS[2]: size} for size in (sizes if stages[1:] else sizes[:1]))]
 
 
 def builder_for(plan: Plan, count: int, changes: dict[str, Any]) -> Builder:
     """Builds samplers like the one that saved `plan` at `count`, with `changes` and any further keywords applied."""
-    future = [(start, size) for start, _, size in plan.steps.runs(count, 2**63)]
-    by_rounds = future == [(count, plan.layout.round)] and not plan.layout.whole_steps and plan.epoch_end == "full"
+    layout = plan.layout
     settings = {
-        "micro_batch_size": plan.layout.micro_batch_size,
-        "global_batch_size": None if by_rounds else BatchSchedule(plan.steps.stages),
+        "micro_batch_size": layout.micro_batch_size,
         "data_parallel_rank": 0,
-        "data_parallel_size": plan.layout.data_parallel_size,
+        "data_parallel_size": layout.data_parallel_size,
         "skip_samples": layers(plan.order)[0].ranges,
     }
+    resized = any(changes.get(key, settings[key]) != settings[key] for key in _CHANGEABLE[:2])
+    if resized and _size_from(plan, count) is None and "global_batch_size" not in changes:
+        raise SamplerConfigError(
+            "The saved steps are one round each, and state doesn't say if they stay that size on another layout.\n"
+            f"Add global_batch_size={layout.round} if the run sets that, or else global_batch_size=null."
+        )
 
     def build(consumed_samples: int = 0, **keywords: Any) -> Sampler:
-        for key in {*changes, *keywords} - {*_CHANGEABLE}:
+        given = changes | keywords
+        for key in {*given} - {*_CHANGEABLE}:
             raise SamplerConfigError(
-                f"{key} can't be set on saved state alone.{suggestion(key, _CHANGEABLE)} Give the config, and the "
-                "state with --state."
+                f"{key} can't be set on saved state alone.{suggestion(key, _CHANGEABLE)} {_GIVE_CONFIG}"
             )
-        return _writer(plan, count, settings)(consumed_samples=consumed_samples, **settings | changes | keywords)
+        if "skip_steps" in given:  # As in a config, it lists the earlier skips too.
+            given.setdefault("skip_samples", None)
+        writers = list(_writers(plan, count, settings))
+        samplers = [
+            one(consumed_samples=consumed_samples, **settings | given) for one in writers or [_any(plan, count)]
+        ]
+        # A sampler at 0 is about to load the state, which settles the order. From a bare count, the class settles it.
+        unknown = not writers and isinstance(layers(plan.order)[0].order, FittedOrder)
+        if consumed_samples and (unknown or any(one.order != samplers[0].order for one in samplers)):
+            raise AmbiguousStateError(f"The answer depends on settings that the state doesn't show. {_GIVE_CONFIG}")
+        return samplers[0]
 
     return build
 
 
-def _writer(plan: Plan, count: int, settings: dict[str, Any]) -> Builder:
-    """State doesn't name a class. One of NVIDIA's is the writer if, from the same beginning, it has the same plan."""
-    for candidate in _drop_ins(plan):
+class AmbiguousStateError(SamplerConfigError):
+    """Samplers that would go on differently from a bare count could have saved this state."""
+
+
+def _size_from(plan: Plan, count: int) -> BatchSchedule | None:
+    """The sizes from `count` on, or None if the sampler may have been given none."""
+    first, *later = [(start, size) for start, _, size in plan.steps.runs(count, 2**63)]
+    by_rounds = not later and first[1] == plan.layout.round and not plan.layout.whole_steps and plan.epoch_end == "full"
+    return None if by_rounds else BatchSchedule([(0, first[1]), *later])
+
+
+def _any(plan: Plan, count: int) -> Builder:
+    layout = "strided" if plan.layout.strided else "contiguous"
+    order = layers(plan.order)[0].order
+    return functools.partial(PretrainingSampler, order, layout=layout, global_batch_size=_size_from(plan, count))
+
+
+def _writers(plan: Plan, count: int, settings: dict[str, Any]) -> Iterator[Builder]:
+    """State doesn't name a class. One of NVIDIA's may be the writer if the same beginning gives it that plan."""
+    began = originals(plan)
+    histories = [(_size_from(plan, count), began[1])]  # The first size, changed by hand if at all; or a schedule.
+    histories += [(BatchSchedule(plan.steps.stages), arguments) for arguments in began[3:]]
+    for candidate, (size, arguments) in itertools.product(_drop_ins(plan), histories):
         with contextlib.suppress(SamplerConfigError):
-            sampler = candidate(consumed_samples=0, **settings, **originals(plan))
+            sampler = candidate(consumed_samples=0, global_batch_size=size, **settings, **arguments)
             sampler.load_state_dict({"consumed_samples": count}, strict=False)
             if sampler.order == plan.order and sampler._plan().layout == plan.layout:
-                return candidate
-    layout = "strided" if plan.layout.strided else "contiguous"
-    return functools.partial(PretrainingSampler, layers(plan.order)[0].order, layout=layout)
+                yield functools.partial(candidate, global_batch_size=size)
 
 
 def _drop_ins(plan: Plan) -> Iterator[Builder]:

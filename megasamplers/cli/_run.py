@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import json
 import os
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from megasamplers.cli._checkpoint import is_checkpoint, read_checkpoint, states_
 from megasamplers.cli._overrides import with_overrides
 from megasamplers.cli._rebuild import builder_for
 from megasamplers.config import build_sampler
+from megasamplers.config._settings import flat_settings
 from megasamplers.errors import SamplerConfigError
 from megasamplers.sampling.engine import Sampler
 from megasamplers.sampling.plan import Plan
@@ -78,13 +78,13 @@ def horizon(run: Run, arguments: argparse.Namespace) -> int:
 
 
 def read_run(inputs: list[str], state_file: str | None, key: str | None) -> Run:
-    files = [item for item in inputs if "=" not in item or os.path.exists(item)]
+    files = [item for item in inputs if "=" not in item or os.path.exists(item) or item.endswith((".ckpt", ".pt"))]
     overrides = [item for item in inputs if item not in files]
     if len(files) > 1:
         raise SamplerConfigError(f"Give one file, and overrides as KEY=VALUE. These are neither: {shown(files[1:])}.")
     if not inputs and not state_file:
         raise SamplerConfigError("Give a config file, saved state, or KEY=VALUE settings. See --help.")
-    tree, state = _read(files[0], key) if files else ({}, None)
+    tree, state = _read(files[0], None if state_file else key) if files else ({}, None)
     if state_file:
         if state is not None:
             raise SamplerConfigError(f"{files[0]} is saved state already. With --state, give a config.")
@@ -94,9 +94,7 @@ def read_run(inputs: list[str], state_file: str | None, key: str | None) -> Run:
     settings = with_overrides(tree, overrides)
     build: Callable[..., Sampler]
     if state is None or tree or "name" in settings or "dataloader_type" in settings:
-        # The ranks of this process have nothing to do with the run that is asked about.
-        ranks = {"data_parallel_rank": 0, "data_parallel_size": settings.get("data_parallel_size") or 1}
-        build = functools.partial(build_sampler, settings, None, **ranks)
+        build = _builder_from(settings)
     else:
         count, plan = read_count(state), read_plan(state)
         build = builder_for(plan, count, settings)
@@ -110,12 +108,23 @@ def read_run(inputs: list[str], state_file: str | None, key: str | None) -> Run:
     return Run(plan, sampler.consumed_samples, build)
 
 
+def _builder_from(settings: dict[str, Any]) -> Callable[..., Sampler]:
+    def build(**keywords: Any) -> Sampler:
+        config = flat_settings(settings, keywords)
+        size = config.get("data_parallel_size")
+        # The ranks of this process have nothing to do with the run that is asked about.
+        return build_sampler(config, None, data_parallel_rank=0, data_parallel_size=1 if size is None else size)
+
+    return build
+
+
 def _read(path: str, key: str | None) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """A config, or a state."""
     path = os.path.expanduser(path)
     binary = is_checkpoint(path)
     tree = read_checkpoint(path) if binary else read_tree(path)
     states = {name: state for name, state in states_in(tree).items() if key is None or key in name}
+    states = {key: states[key]} if key in states else states
     if not states and (binary or key or not isinstance(tree, dict) or not tree):
         what = "no sampler's state" if binary or key else "neither a config nor a sampler's state"
         raise SamplerConfigError(f"{path} holds {what}. For a bare count, give the config and consumed_samples=N.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,13 +12,12 @@ import numpy as np
 from megasamplers._values import whole
 from megasamplers.cli._output import emit
 from megasamplers.cli._overrides import with_overrides
-from megasamplers.cli._rebuild import layers, originals
+from megasamplers.cli._rebuild import AmbiguousStateError, layers, originals
 from megasamplers.cli._run import Run, parser_for, read_run
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.orders import Order
 from megasamplers.orders.saved import continuing
 from megasamplers.sampling.engine import logger
-from megasamplers.sampling.samplers import ORIGINALS
 
 _MOST_COUNTED = 2**28  # Counting takes a byte and some 30 ns a sample. Past this, two shuffles' overlap is estimated.
 _PIECE = 2**18
@@ -51,10 +51,7 @@ def _report(run: Run, changes: dict[str, Any]) -> dict[str, Any]:
     if count == 0:
         raise SamplerConfigError("consumed_samples=0, so there is nothing to resume. Give the checkpoint's count.")
     report = {"consumed_samples": count, **_outcome(run, count, changes)}
-    began = originals(run.plan)
-    # Two settings are enough unless the length of an epoch came from the global batch size.
-    for names in () if report["same_order"] else (ORIGINALS[:2], ORIGINALS):
-        fix = {name: began[name] for name in names}
+    for fix in () if report["same_order"] else originals(run.plan):
         try:
             if _outcome(run, count, changes | fix, counted=False)["same_order"]:
                 return report | {"settings": fix}
@@ -66,6 +63,8 @@ def _report(run: Run, changes: dict[str, Any]) -> dict[str, Any]:
 def _outcome(run: Run, count: int, changes: dict[str, Any], counted: bool = True) -> dict[str, Any]:
     try:
         sampler, refusal = run.build(**changes, consumed_samples=count), None
+    except AmbiguousStateError:
+        raise
     except SamplerConfigError as error:
         # If it was only the count that the sampler objected to, this gets past it. If not, it raises again.
         sampler, refusal = run.build(**changes, consumed_samples=0), str(error).splitlines()[0]
@@ -99,10 +98,12 @@ def _damage(old: Order, new: Order, count: int) -> tuple[int, int, bool]:
             will_come[indices] = True
         repeated = sum(int(will_come[indices].sum()) for indices in _pieces(old, seen))
         return repeated, sum(int((~will_come[indices]).sum()) for indices in _pieces(old, due)), True
-    if layers(old)[1]._kind == layers(new)[1]._kind == "sequential":
-        was, now = (int(order.take([count])[0]) for order in (old, new))
+    (cut, core), (new_cut, new_core) = layers(old), layers(new)
+    if core._kind == new_core._kind == "sequential" or (core == new_core and epoch == new.epoch_at(count)):
+        # Both walk one list of samples, and only their places in it differ.
+        was, now = (one._before(count) - one.order.epoch_start(one.epoch_at(count)) for one in (cut, new_cut))
         overlap = max(min(was + len(due), now + len(coming)) - max(was, now), 0)
-        return max(was - now, 0), len(due) - overlap, not (layers(old)[0].ranges or layers(new)[0].ranges)
+        return max(was - now, 0), len(due) - overlap, not (cut.ranges or new_cut.ranges)
     return len(seen) * len(coming) // total, len(due) * (total - len(coming)) // total, False
 
 
@@ -122,6 +123,6 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield f"As given, it would not start: {report['refused']}"
     if report["settings"]:
         yield "To go on in the same order, with none repeated or missed, load the saved state or add:"
-        yield "  " + " ".join(f"{name}={value}" for name, value in report["settings"].items())
+        yield "  " + " ".join(shlex.quote(f"{name}={value}") for name, value in report["settings"].items())
     elif report["settings"] is None:
-        yield "No original_* setting brings back the old order, because more than the layout changes."
+        yield "The order changes from there on, and no original_* setting brings back the old one."

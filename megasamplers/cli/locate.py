@@ -40,7 +40,7 @@ def main(argv: list[str]) -> int:
     end, limit, order = horizon(run, arguments), whole("--limit", arguments.limit, 1), run.plan.order
     samples = []
     for index in [whole("INDEX", item, 0, order.total_samples - 1) for item in numbers]:
-        seen = list(islice(_sightings(run, index, end), limit + 1))
+        seen = list(islice(_sightings(run, index, end, limit), limit + 1))
         samples.append(
             {"index": index, **origin(blend_of(order), index), "seen": seen[:limit], "more": len(seen) > limit}
         )
@@ -59,11 +59,11 @@ def _epochs_begun(order: Order, index: int, end: int) -> int:
     return _epochs_begun(core.orders[source], index - core._offsets[source], int(drawn[source]))
 
 
-def _sightings(run: Run, index: int, end: int) -> Iterator[dict[str, int]]:
+def _sightings(run: Run, index: int, end: int, limit: int) -> Iterator[dict[str, int]]:
     order, steps = run.plan.order, run.plan.steps
     epochs = _epochs_begun(order, index, end)
     for epoch in range(epochs):
-        if epoch == _MAX_EPOCHS:  # A sample that is always left out would never reach --limit.
+        if max(epoch, min(epochs - 1, limit)) >= _MAX_EPOCHS:  # A sample that is always left out never reaches limit.
             raise SamplerConfigError(f"The run has {epochs} epochs, and the limit for a search is {_MAX_EPOCHS}.")
         position = order.locate(index, epoch)
         if position is None or position >= end:

@@ -127,7 +127,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield "Run: {steps:,} steps, {samples:,} samples, {epochs:.4g} epochs".format(**report)
     if report["consumed_samples"]:
         yield "Position: {steps_done:,} steps done, consumed_samples={consumed_samples}".format(**report)
-    yield "Samples never used: {never_used:,}".format(**report)
+    yield "Samples never used, however long the run: {never_used:,}".format(**report)
     yield "Samples left out of each epoch: {left_out_of_each_epoch:,}; skipped: {skipped:,}".format(**report)
     yield f"Memory per rank: {f'{memory / 1e6:,.1f} MB' if memory else 'constant, with no table'}"
     if "stages" not in report:

@@ -72,16 +72,12 @@ def _by_source(key: str, given: Any, names: list[str] | None, sizes: list[int]) 
         numeric = [_is_number(item) for item in items]
         if len(items) == len(sizes) and all(numeric):
             return names, items
-        if not any(numeric):  # Megatron takes names alone to mean weights by size.
-            labels = _distinct(key, items)
-            by_name = dict(zip(names or labels, sizes, strict=False))
-            values = [by_name.get(label) for label in labels]
-        elif len(items) % 2 == 0 and all(numeric[::2]) and any(isinstance(item, str) for item in items[1::2]):
+        if len(items) % 2 == 0 and all(numeric[::2]) and any(isinstance(item, str) for item in items[1::2]):
             labels, values = _distinct(key, items[1::2]), items[::2]
         else:
             raise SamplerConfigError(
                 f"{key}={shown(items)} must give each of the {len(sizes)} sources a weight, as [0.7, 0.3] or as "
-                "[0.7, web, 0.3, code]."
+                "[0.7, web, 0.3, code]. To draw by size, leave weights out."
             )
     if len(labels) != len(sizes):
         raise SamplerConfigError(

@@ -13,15 +13,24 @@ from megasamplers.errors import SamplerConfigError
 _NAME_KEYS = ("name", "dataloader_type")
 
 
+def plain_key(spelling: Any) -> str:
+    return str(spelling).strip().lower().replace("-", "_")
+
+
+def replaced_by(key: str) -> tuple[str, ...]:
+    """The keys that an override of `key` takes the place of."""
+    return _NAME_KEYS if key in _NAME_KEYS else (key,)
+
+
 def flat_settings(config: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
     if dataclasses.is_dataclass(config) and not isinstance(config, type):
         config = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
     if not isinstance(config, Mapping):
         raise SamplerConfigError(f"config={shown(config)} must be a dict, a DictConfig or a dataclass.")
-    overridden = {*overrides, *(_NAME_KEYS if any(key in overrides for key in _NAME_KEYS) else ())}
+    overridden = {replaced for key in overrides for replaced in replaced_by(key)}
     settings: dict[str, Any] = {}
     for spelling in config:
-        key = str(spelling).strip().lower().replace("-", "_")
+        key = plain_key(spelling)
         if key in settings:
             raise SamplerConfigError(f"The config gives {key} twice, in two spellings. Keep one.")
         if key not in overridden:

@@ -63,7 +63,10 @@ def _zeros(size: int, huge_pages: bool) -> np.ndarray:
     """Small pages cost nothing until they are touched. Huge ones would all be touched at once, so that is done here."""
     if size < 2**20 or not hasattr(mmap, "MADV_HUGEPAGE"):
         return np.zeros(size, np.uint32)
-    memory = mmap.mmap(-1, 4 * size, flags=mmap.MAP_PRIVATE)
+    try:
+        memory = mmap.mmap(-1, 4 * size, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"A permutation of {size} entries needs {4 * size / 1e9:.1f} GB.") from error
     with contextlib.suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     table = np.frombuffer(memory, np.uint32)

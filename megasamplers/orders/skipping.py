@@ -8,7 +8,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from megasamplers._values import pairs, whole
+from megasamplers._values import listed, pairs, whole
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders.base import Order, mismatch
 
@@ -67,7 +67,8 @@ class SkippingOrder(Order):
 
 def checked_ranges(name: str, ranges: Iterable[Sequence[int]]) -> list[tuple[int, int]]:
     """The ranges that aren't empty, as pairs of integers."""
-    result = [(whole(name, start), whole(name, stop)) for start, stop in pairs(name, ranges)]
+    ends = [(cut.start, cut.stop) if isinstance(cut, range) and cut.step == 1 else cut for cut in listed(name, ranges)]
+    result = [(whole(name, start), whole(name, stop)) for start, stop in pairs(name, ends)]
     for start, stop in result:
         if stop < start:
             raise SamplerConfigError(f"{name} holds ({start}, {stop}), which ends before it starts. Swap the two.")

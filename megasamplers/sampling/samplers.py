@@ -86,7 +86,7 @@ class FixedSizeSampler(Sampler):
         # early sizes of a ramp-up in the past, so those wait for its first pass.
         layout.check_steps(steps, count if count or past else steps.stages[-1][0])
 
-        order = self._skips.cut(self._order_for(layout, count), steps)
+        order = self._skips.cut(self._order_for(layout, count), steps, past.steps if past and count else None)
         if past and order is not past.order:
             order = continuing(order, past.order, count)
         if self._built and order == self._built.order:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from megasamplers._values import listed, shown, whole
 from megasamplers.errors import SamplerConfigError
-from megasamplers.orders import Order
+from megasamplers.orders import Order, SequentialOrder
 from megasamplers.orders.skipping import SkippingOrder, checked_ranges
 from megasamplers.sampling.steps import Steps
 
@@ -17,7 +17,7 @@ class Skips:
     """`skip_samples` holds half-open ranges of positions. `skip_steps` holds step numbers and inclusive ranges of them.
 
     Both count in the run as it would be without skips. After a restart the trainer's log no longer counts that way, so
-    `skip_steps` may also map labels to such lists. Each list then counts in the run with those before it cut out.
+    `skip_steps` may also map the number of each restart to a list, which counts with the earlier ones cut out.
     """
 
     def __init__(self, skip_steps: Any = None, skip_samples: Any = None) -> None:
@@ -25,36 +25,64 @@ class Skips:
         if len(ranges) == 2 and not any(_is_list(item) or "-" in shown(item) for item in ranges):
             raise SamplerConfigError(f"skip_samples={shown(ranges)} must be a list of ranges, like [[start, stop]].")
         self._positions = checked_ranges("skip_samples", [_ends("skip_samples", item) for item in ranges])
-        self._steps = [] if isinstance(skip_steps, Mapping) else _step_ranges(skip_steps)
-        self._restarts = list(map(_step_ranges, skip_steps.values())) if isinstance(skip_steps, Mapping) else []
+        self._by_restart = isinstance(skip_steps, Mapping)
+        self._restarts = _restarts(skip_steps) if self._by_restart else [_step_ranges(skip_steps)]
 
     def __bool__(self) -> bool:
-        return bool(self._positions or self._steps or any(self._restarts))
+        return bool(self._positions or any(self._restarts))
 
-    def cut(self, order: Order, steps: Steps) -> Order:
-        def positions(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
-            return [(steps.span(first)[0], steps.span(last)[1]) for first, last in ranges]
-
+    def cut(self, order: Order, steps: Steps, saved_steps: Steps | None) -> Order:
+        """Where the positions that a step number stands for are in doubt, this asks for the positions themselves."""
         if not self:
             return order
-        order = SkippingOrder(order, self._positions + positions(self._steps))
+        cuts = self._cuts(steps)
+        if cuts and self._by_restart and self._positions:
+            raise SamplerConfigError(
+                "skip_samples can't be used with a mapping in skip_steps, because either may have come first.\n"
+                f"Use skip_samples alone. Counted by itself, the mapping stands for {cuts}."
+            )
+        if saved_steps and cuts != (saved := self._cuts(saved_steps)):
+            raise SamplerConfigError(
+                f"skip_steps stands for the positions {saved} with the batch sizes so far, but for {cuts} with the new "
+                "ones.\nRemove it, and add the positions that you mean to skip_samples."
+            )
+        return SkippingOrder(order, [*self._positions, *cuts])
+
+    def _cuts(self, steps: Steps) -> list[list[int]]:
+        cut = SkippingOrder(SequentialOrder(1), ())  # Any order will do for composing the ranges.
         for ranges in self._restarts:
-            order = order.skipping(positions(ranges))
-        return order
+            cut = SkippingOrder(cut, [(steps.span(first)[0], steps.span(last)[1]) for first, last in ranges])
+        return [list(ends) for ends in cut.ranges]
+
+
+def _restarts(lists: Mapping[Any, Any]) -> list[list[tuple[int, int]]]:
+    """By number and not as written, because tools that save a config may sort its keys."""
+    numbered = {int(key): steps for key, steps in lists.items() if re.fullmatch(r"\s*[0-9]{1,18}\s*", str(key))}
+    if len(numbered) < len(lists) or not all(map(_is_list, numbered.values())):
+        raise SamplerConfigError(
+            f"skip_steps={shown(lists)} must map the number of each restart to a list, like {{1: [412], 2: [520]}}."
+        )
+    return [_step_ranges(numbered[restart]) for restart in sorted(numbered)]
 
 
 def _step_ranges(value: Any) -> list[tuple[int, int]]:
     if value is None:
         return []
+    if isinstance(value, str) and re.fullmatch(r"[\s-]*(\d{1,3}(,\d{3})+[\s-]*){1,2}", value):
+        raise SamplerConfigError(
+            f"skip_steps={shown(value)} may be one number or several. Leave out the commas, or add brackets."
+        )
     ranges = []
     for item in listed("skip_steps", value) if _is_list(value) or isinstance(value, str) else [value]:
         ends = _ends("skip_steps", item) if _is_list(item) or re.search(r"\d\s*-", shown(item)) else [item, item]
         first = whole("skip_steps", ends[0], 1)
-        ranges.append((first, whole(f"the end of the range from {first} in skip_steps", ends[1], first)))
+        ranges.append((first, whole(f"the end of the range from {first} in skip_steps", ends[-1], first)))
     return ranges
 
 
-def _ends(name: str, item: Any) -> list[Any]:
+def _ends(name: str, item: Any) -> Sequence[Any]:
+    if isinstance(item, range) and item.step == 1 and item:
+        return item
     ends = item.split("-") if isinstance(item, str) else listed(name, item) if _is_list(item) else []
     if len(ends) != 2:
         raise SamplerConfigError(f"{name} holds {shown(item)}, which is not a range like [100, 200] or 100-200.")

@@ -51,7 +51,7 @@ def read_plan(state: Mapping[str, Any], read_order: Callable[[Any], Order] = ord
             f"The state lacks {', '.join(missing)}. To take its consumed_samples alone, pass strict=False."
         )
     try:
-        check_size("it", dict(state))
+        check_size("it", dict(state), count_text=False)  # A large blend's names alone may be past the limit.
         order = read_order(state["order"])
         epoch_end = choice("epoch_end", state["epoch_end"], ("full", "padded", "short"))
         if epoch_end != "padded" and order._pads:

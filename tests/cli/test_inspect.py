@@ -7,6 +7,7 @@ import resource
 import subprocess
 import sys
 from collections import Counter, OrderedDict
+from itertools import islice
 
 import pytest
 import torch
@@ -199,6 +200,53 @@ def test_check_resume_on_other_orders_and_changes(ask):
         assert (report["repeated"], report["missed"], report["exact"]) == (2, 0, True)
 
 
+def state_after(steps, config, path):
+    loader = ms.build_dataloader(range(config["total_samples"]), config, data_parallel_rank=0)
+    next(islice(loader.global_batches(), steps - 1, None))
+    return write(path, loader.state_dict())
+
+
+@pytest.mark.parametrize("name", ["random_batch", "random", "sequential", "batch"])
+def test_check_resume_on_the_state_of_a_ramp_up_answers_as_on_its_config(name, ask, tmp_path):
+    config = RANDOM | {"name": name, "total_samples": 203, "seed": None, "data_parallel_size": 2}
+    config |= {"global_batch_size": 24, "rampup_batch_size": [8, 8, 40]}
+    state, change = state_after(14, config, tmp_path / "state.json"), ["--to", "data_parallel_size=4"]
+    code = int("random" in name)
+    expected = ask("check-resume", write(tmp_path / "sampler.yaml", config), "--state", state, *change, code=code)
+    assert ask("check-resume", state, *change, code=code) == expected
+
+
+def test_check_resume_finds_the_size_that_a_ramp_up_ended_at(ask):
+    old = ["name=random_batch", "total_samples=203", "micro_batch_size=2", "global_batch_size=0:8 16:24"]
+    report = ask("check-resume", *old, "consumed_samples=64", "--to", "global_batch_size=60", code=1)
+    assert report["settings"]["original_global_batch_size"] == 24
+
+
+def test_state_that_two_kinds_of_sampler_could_have_saved_needs_its_config(ask, tmp_path):
+    config = RANDOM | {"name": "vision", "total_samples": 64, "data_sharding": False, "data_parallel_size": 2}
+    state = state_after(2, config, tmp_path / "state.json")
+    assert "Give the config" in ask("check-resume", state, "--to", "data_parallel_size=3", code=2)
+
+
+def test_state_with_steps_of_one_round_asks_what_another_layout_does_to_them(ask, tmp_path):
+    state = state_after(2, RANDOM | {"data_parallel_size": 6}, tmp_path / "state.json")
+    question = ["show", state, "data_parallel_size=2", "--step", 5]
+    assert "Add global_batch_size=12" in ask(*question, code=2)
+    assert [ask(*question, f"global_batch_size={size}")["start"] for size in (12, "null")] == [48, 32]
+
+
+def test_check_resume_knows_one_large_shuffle_from_two(ask):
+    old = ["name=shuffled", "total_samples=1e12", "micro_batch_size=8", "consumed_samples=8e6"]
+    report = ask("check-resume", *old, "--to", "skip_steps=[5]", code=1)
+    assert (report["repeated"], report["missed"]) == (0, 8)
+
+
+def test_keys_may_be_spelled_as_the_library_takes_them(ask, tmp_path):
+    config = write(tmp_path / "sampler.yaml", RANDOM | {"Data-Parallel-Size": 2})
+    for overrides, size in (([], 2), (["data_parallel_size=3"], 3), (["data-parallel-size=6"], 6)):
+        assert ask("plan", config, *overrides)["data_parallel_size"] == size
+
+
 class Explosive:
     def __init__(self, path):
         self.path = path
@@ -229,6 +277,8 @@ def test_a_checkpoint_with_several_states_asks_which(ask, tmp_path):
     file = write(tmp_path / "states.json", states)
     assert "--key: a, b" in ask("plan", file, code=2)
     assert ask("plan", file, "--key", "b")["consumed_samples"] == 12
+    file, config = write(file, {"val_b": states["a"], "b": states["b"]}), write(tmp_path / "sampler.yaml", RANDOM)
+    assert ask("plan", config, "--state", file, "--key", "b")["consumed_samples"] == 12
 
 
 CLEAN = "name: shuffled\ntotal_samples: 1000\nmicro_batch_size: 10\nseed: 10\n"
@@ -239,7 +289,7 @@ CLEAN = "name: shuffled\ntotal_samples: 1000\nmicro_batch_size: 10\nseed: 10\n"
     [
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        b"# r\xc3\xa9sum\xc3\xa9\nName: ' Shuffled '\ntotal_samples: 1e3\nmicro_batch_size: 10.0\nseed: 010\n",
+        b"# r\xc3\xa9sum\xc3\xa9\nName: ' Shuffled '\ntotal_samples: 1e3\nmicro_batch_size: 10.0\nseed: 1_0\n",
         b'\xef\xbb\xbf{"name": "shuffled",\r\n\t"total_samples": "1_000", "micro_batch_size": 10, "seed": 10}',
         b"defaults:\n- sampler: shuffled\nn: 10\n"
         b"sampler:\n  total_samples: 1000\n  micro_batch_size: ${n}\n  seed: ${n}\n",
@@ -277,6 +327,10 @@ def test_overrides_are_written_as_for_hydra(ask, tmp_path):
         (b'{"version": 2, "consumed_samples": 4}', [], "Upgrade"),
         (CLEAN.encode() + b"seed: 3\n", [], "'seed' is given twice"),
         (CLEAN.encode() + b"x: !!python/object/apply:os.getcwd []\n", [], "not valid YAML"),
+        (CLEAN.replace("seed: 10", "seed: 010").encode(), [], "octal"),
+        (CLEAN.encode() + b"skip_steps: [4]\n", ["skip_steps.2=[7]"], "not a mapping"),
+        (CLEAN.encode(), ["data_parallel_size=0"], "data_parallel_size=0"),
+        (CLEAN.encode(), ["lr=0.1-step=6.ckpt"], "Give one file"),
         (CLEAN.encode(), ["sead=3"], "Did you mean seed"),
         (CLEAN.encode(), ["seed=${nothing}"], "nothing"),
         (CLEAN.encode(), ["micro_batch_size=1.5"], "micro_batch_size"),
@@ -326,6 +380,14 @@ def test_each_limit_is_refused_under_a_cap_on_memory_and_time(limit, tmp_path):
     (tmp_path / "sampler.yaml").write_text(PAST_THE_LIMITS[limit])
     code, error = capped("plan", tmp_path / "sampler.yaml")
     assert (code, limit in error) == (2, True), error
+
+
+def test_too_many_epochs_to_search_and_too_little_memory_are_plain_errors():
+    sizes = ["micro_batch_size=1", "total_samples=4e9"]
+    code, error = capped("locate", "name=shuffled", *sizes, 5, "--epochs", "1e8", "--limit", "1e8")
+    assert (code, "limit for a search" in error) == (2, True)
+    code, error = capped("show", "name=random", *sizes, "--step", 1)
+    assert (code, "needs 16.0 GB" in error) == (2, True)
 
 
 @pytest.mark.parametrize(

@@ -195,12 +195,15 @@ def test_every_way_of_writing_a_blend_over_a_concat_dataset_gives_the_same_strea
 
 
 def test_a_blend_without_weights_draws_by_size_and_shuffles_equal_sources_differently():
-    for weights in (None, ["a", "b", "c"]):
-        order = ms.build_sampler(
-            {"name": "blend", "micro_batch_size": 1, "sizes": [20, 20, 40], "weights": weights}, 80
-        ).order
-        assert sorted(order.take(range(80))) == list(range(80))
-        assert order.orders[0].take(range(20)).tolist() != order.orders[1].take(range(20)).tolist()
+    order = ms.build_sampler({"name": "blend", "micro_batch_size": 1, "sizes": [20, 20, 40]}, 80).order
+    assert sorted(order.take(range(80))) == list(range(80))
+    assert order.orders[0].take(range(20)).tolist() != order.orders[1].take(range(20)).tolist()
+
+
+@pytest.mark.parametrize("weights", [["75%", "25%"], "web:0.9,code:0.1", "2/3 1/3", ["0,7", "0,3"], ["web", "code"]])
+def test_weights_that_are_no_numbers_are_not_taken_for_names(weights):
+    with pytest.raises(ms.SamplerConfigError, match="must give each of the 2 sources a weight"):
+        ms.build_sampler({"name": "blend", "micro_batch_size": 1, "sizes": [20, 60], "weights": weights}, 80)
 
 
 def test_token_lengths_come_from_the_dataset_or_a_file(tmp_path):

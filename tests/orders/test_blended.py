@@ -113,6 +113,11 @@ def test_a_change_to_the_past_is_refused(order, message):
         resumed(blend([1, 1], names=["a", "b"]), order)
 
 
+def test_a_blend_loads_its_own_state_however_long_its_names_are():
+    order = blend([1, 1], names=["a" * 2**24, "b"])
+    assert resumed(order, order).consumed_samples == 12
+
+
 def test_thousands_of_sources_need_no_table():
     weights = np.random.default_rng(0).random(5054)
     order = ms.BlendedOrder([ms.ShuffledOrder(253_265, seed) for seed in range(5054)], weights)

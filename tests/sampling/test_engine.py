@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -143,7 +144,10 @@ def firsts(one, count=8):
         {"skip_samples": [(2, 4), (6, 10)]},
         {"skip_samples": "[[6,10]]", "skip_steps": 2},
         {"skip_samples": ["2-4", "6-10"]},
-        {"skip_steps": {"first restart": [2], "second": ["3-4"]}},
+        {"skip_steps": {1: [2], 2: ["3-4"]}},
+        {"skip_steps": {"10": ["3-4"], "9": [2]}},
+        {"skip_steps": [range(2, 3), range(4, 6)]},
+        {"skip_samples": [range(2, 4), range(6, 10)]},
     ],
 )
 def test_skipped_steps_vanish_and_the_count_stays_steps_times_size(skips):
@@ -152,14 +156,32 @@ def test_skipped_steps_vanish_and_the_count_stays_steps_times_size(skips):
 
 
 def test_skip_steps_follow_the_sizes_that_the_run_really_had():
+    earlier = sampler(global_batch_size=4)
+    earlier.load_state_dict(saved(3))
     one = sampler(global_batch_size=4, skip_steps=[5])
-    one.load_state_dict(saved(3))
+    one.load_state_dict(earlier.state_dict())
     assert [next_step(one).micro_batches for _ in range(2)] == [[[6, 7], [8, 9]], [[14, 15], [16, 17]]]
+
+
+@pytest.mark.parametrize(("skips", "positions"), [([5], [[8, 10]]), (["3-8"], [[4, 16]])], ids=["to come", "just past"])
+def test_a_new_batch_size_never_moves_a_skip(skips, positions):
+    live = sampler(global_batch_size=2, skip_steps=skips)
+    take(live, 3)
+    state, expected = live.state_dict(), live.order.take(range(6, 14)).tolist()
+    live.global_batch_size = 4
+    for go_on in (live.__len__, lambda: sampler(global_batch_size=4, skip_steps=skips).load_state_dict(state)):
+        with pytest.raises(
+            ms.SamplerConfigError, match=re.escape(f"positions {positions} with the batch sizes so far")
+        ):
+            go_on()
+    mended = sampler(global_batch_size=4, skip_samples=positions)
+    mended.load_state_dict(state)
+    assert [index for batch in take(mended, 4) for index in batch] == expected
 
 
 def test_a_checkpoint_takes_later_skips_and_refuses_earlier_ones():
     state = saved(3, skip_steps=[2])
-    for skips, expected in (([2], [5, 6]), ([2, 5], [6, 7]), ({"a": [2], "b": [4]}, [6, 7]), ([2, 6], [5, 7])):
+    for skips, expected in (([2], [5, 6]), ([2, 5], [6, 7]), ({1: [2], 2: [4]}, [6, 7]), ([2, 6], [5, 7])):
         one = sampler(skip_steps=skips)
         one.load_state_dict(state)
         assert firsts(one, 2) == expected
@@ -175,6 +197,10 @@ def test_a_checkpoint_takes_later_skips_and_refuses_earlier_ones():
         ({"skip_steps": [-3]}, "skip_steps=-3"),
         ({"skip_steps": ["9-4"]}, "skip_steps=4"),
         ({"skip_steps": [[1, 2, 3]]}, "skip_steps holds"),
+        ({"skip_steps": {"start": 5, "end": 9}}, "number of each restart"),
+        ({"skip_steps": {5: 9}}, "number of each restart"),
+        ({"skip_steps": "41,200"}, "one number or several"),
+        ({"skip_steps": {1: [5]}, "skip_samples": [[0, 2]]}, r"stands for \[\[8, 10\]\]"),
         ({"skip_samples": [4, 8]}, "list of ranges"),
         ({"skip_samples": [[8, 4]]}, "skip_samples holds"),
     ],
