@@ -11,11 +11,11 @@ from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import BucketedOrder, Order, RandpermOrder, SequentialOrder
 from megasamplers.orders.fitted import FittedOrder, fitted
 from megasamplers.ranks import Ranks
-from megasamplers.sampling.engine import Sampler, logger
+from megasamplers.sampling.engine import derived, logger
 from megasamplers.sampling.layout import Layout
 from megasamplers.sampling.passes import Span
 from megasamplers.sampling.plan import Plan
-from megasamplers.sampling.samplers import ORIGINALS, FixedSizeSampler, derived
+from megasamplers.sampling.samplers import ORIGINALS, FixedSizeSampler
 from megasamplers.sampling.schedule import BatchSchedule, ramped
 from megasamplers.sampling.skips import Skips
 from megasamplers.sampling.steps import Steps
@@ -86,8 +86,14 @@ class DropIn(FixedSizeSampler):
     def _final_original_size(self, layout: Layout) -> int:
         return self._original_schedule(layout)._thresholds[-1][1]
 
-    def _vet_bare_count(self, plan: Plan, ranks: Ranks, count: int) -> None:
-        if self._depends_on_layout(plan, count) and ranks.rank == 0 and not (self._has_originals or self._warned):
+    def _vet(self, plan: Plan, ranks: Ranks, count: int, bare: bool, may_refuse: bool) -> None:
+        if self._has_own_loop and (self._skips or plan.layouts[1:]):
+            warnings.warn(
+                f"{type(self).__name__} has an __iter__ of its own. Unless that takes its indices from "
+                "super().__iter__(), it knows nothing of skips or an earlier layout, and may repeat and miss samples.",
+                stacklevel=1,
+            )
+        if bare and self._depends_on_layout(plan, count) and not (ranks.rank or self._has_originals or self._warned):
             self._warned = True
             logger.warning(
                 "%s resumes from consumed_samples=%d alone, and its order depends on the layout. If the run began with "
@@ -100,12 +106,12 @@ class DropIn(FixedSizeSampler):
         return plan.epoch_end != "short" and plan.order.epoch_at(count) > 0
 
     def _seek(self, count: int) -> None:
-        if self._built is None or type(self).__iter__ is Sampler.__iter__:
+        if self._built is None or not self._has_own_loop:
             return super()._seek(count)
         # A subclass with a loop of its own adds to the count as it goes. That is progress, and no new starting point.
         plan = self._plan()
         if 0 < count - self.consumed_samples <= plan.steps.size_at(self.consumed_samples):
-            vars(self).update(consumed_samples=count, _running=None)
+            vars(self).update(consumed_samples=count, _running=None, _last_pass=None)
         else:
             self._begin_at(self._found(), count, plan if self._has_past else None, vet=False)
 
@@ -231,14 +237,15 @@ class RandomDropIn(DropIn):
     def _epoch_multiple(self, layout: Layout) -> int:
         return self._original(layout).round
 
-    def _vet_bare_count(self, plan: Plan, ranks: Ranks, count: int) -> None:
-        if count % plan.layout.round and not (self._original_ranks or self._original_micro_batch_size):
+    def _vet(self, plan: Plan, ranks: Ranks, count: int, bare: bool, may_refuse: bool) -> None:
+        unknown = bare and not (self._original_ranks or self._original_micro_batch_size)
+        if may_refuse and unknown and count % plan.layout.round:
             raise SamplerConfigError(
                 f"consumed_samples={count} is not a multiple of micro_batch_size x data_parallel_size = "
                 f"{self.micro_batch_size} x {ranks.size}, so the run began with another layout and another order.\n"
                 "Load its saved state, or give original_data_parallel_size and original_micro_batch_size."
             )
-        super()._vet_bare_count(plan, ranks, count)
+        super()._vet(plan, ranks, count, bare, may_refuse)
 
     def _depends_on_layout(self, plan: Plan, count: int) -> bool:
         return count > 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from megasamplers.compat._dropin import DropIn, RandomDropIn, SequentialDropIn
+from megasamplers.errors import SamplerConfigError
 from megasamplers.sampling.layout import Layout
 
 if TYPE_CHECKING:
@@ -60,6 +61,15 @@ class MegatronPretrainingRandomSampler(RandomDropIn):
 
     def _unsharded_multiple(self, original: Layout) -> int:
         return original.micro_batch_size
+
+
+def refuse_skip_steps(extras: dict[str, Any]) -> None:
+    """For a builder that, like NVIDIA's, doesn't tell its sampler the global batch size."""
+    if extras.get("skip_steps") is not None:
+        raise SamplerConfigError(
+            "skip_steps would count rounds here, because this sampler isn't told the global batch size.\n"
+            "Give skip_samples=[[start, stop]] with the consumed_samples before and after the steps."
+        )
 
 
 def loader_for(dataset: Any, sampler: DropIn, **options: Any) -> DataLoader[Any]:

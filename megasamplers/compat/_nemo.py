@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from megasamplers.compat._dropin import RandomDropIn, SequentialDropIn
+from megasamplers.sampling.engine import derived
 from megasamplers.sampling.layout import Layout
 from megasamplers.sampling.plan import Batches, Plan
-from megasamplers.sampling.samplers import derived
 
 
 class BaseMegatronSampler(SequentialDropIn):

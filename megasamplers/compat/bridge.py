@@ -10,7 +10,12 @@ import torch
 
 from megasamplers._values import choice, flag, whole
 from megasamplers.compat._dropin import DropIn
-from megasamplers.compat._megatron import MegatronPretrainingRandomSampler, MegatronPretrainingSampler, loader_for
+from megasamplers.compat._megatron import (
+    MegatronPretrainingRandomSampler,
+    MegatronPretrainingSampler,
+    loader_for,
+    refuse_skip_steps,
+)
 from megasamplers.datasets.seeded import MegatronRandomSeedDataset as RandomSeedDataset
 from megasamplers.orders import RandpermOrder, SequentialOrder
 from megasamplers.orders.base import Order
@@ -117,6 +122,8 @@ def build_pretraining_data_loader(
     drop_last = drop_last is not None and flag("drop_last", drop_last)
     sizes, ranks = (len(dataset), consumed_samples, micro_batch_size), (data_parallel_rank, data_parallel_size)
     sampler: DropIn
+    if kind != "batch":
+        refuse_skip_steps(extras)
     if kind == "single":
         sampler = MegatronPretrainingSampler(*sizes, *ranks, drop_last, **extras)
     elif kind == "cyclic":

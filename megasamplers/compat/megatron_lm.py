@@ -14,7 +14,12 @@ from torch.utils.data import DataLoader
 
 from megasamplers._values import choice, flag, suggestion
 from megasamplers.compat._dropin import EXTRAS, DropIn, SequentialDropIn
-from megasamplers.compat._megatron import MegatronPretrainingRandomSampler, MegatronPretrainingSampler, loader_for
+from megasamplers.compat._megatron import (
+    MegatronPretrainingRandomSampler,
+    MegatronPretrainingSampler,
+    loader_for,
+    refuse_skip_steps,
+)
 from megasamplers.datasets.seeded import MegatronRandomSeedDataset as RandomSeedDataset
 from megasamplers.errors import SamplerConfigError
 from megasamplers.sampling.passes import Span
@@ -135,6 +140,8 @@ def build_pretraining_data_loader(dataset: Any, consumed_samples: int, *, args: 
             len(dataset), consumed_samples, micro, whole_step, *ranks, **settings
         )
     else:
+        if not steps_given:
+            refuse_skip_steps(settings)
         settings["global_batch_size"] = whole_step if steps_given else None
         sizes = (len(dataset), consumed_samples, micro, *ranks)
         if kind == "single":

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from megasamplers._values import choice, flag
 from megasamplers.compat import _nemo
 from megasamplers.compat._dropin import DropIn
-from megasamplers.compat._megatron import loader_for
+from megasamplers.compat._megatron import loader_for, refuse_skip_steps
 from megasamplers.errors import SamplerConfigError
 
 __all__ = [
@@ -68,6 +68,7 @@ def add_megatron_sampler(
             *sizes, *ranks, drop_last, global_batch_size, rampup_batch_size, pad, **extras
         )
     elif kind == "cyclic":
+        refuse_skip_steps(extras)
         sampler = MegatronPretrainingRandomSampler(*sizes, *ranks, drop_last, **extras)
     else:
         pad = not flag("drop_last", drop_last)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from megasamplers._values import choice, listed, shown, suggestion, whole
+from megasamplers._values import choice, flag, listed, shown, suggestion, whole
 from megasamplers.compat import _megatron, _nemo
 from megasamplers.compat._dropin import EXTRAS, DropIn
 from megasamplers.config._blend import blend_order, sizes_of_concatenation
@@ -54,8 +54,15 @@ def sampler_from(settings: dict[str, Any], data: Any) -> Sampler:
     """`data` is the dataset, or only its size."""
     name = _name(settings)
     cls = _SAMPLERS.get(name, PretrainingSampler)
-    if name == "random" and settings.get("data_sharding") is not None and settings.get("dataloader_type"):
-        cls = _megatron.MegatronPretrainingRandomSampler  # Only Megatron-LM's configs have these two keys together.
+    if settings.get("data_sharding") is not None and settings.get("dataloader_type"):
+        # Only Megatron-LM's configs have these two keys together. They carry data_sharding whatever the type is.
+        if name == "random":
+            cls = _megatron.MegatronPretrainingRandomSampler
+            fixed = {"drop_last": True, "pad_samples_to_global_batch_size": False}
+            for key, value in fixed.items():
+                if settings.get(key) is not None and flag(key, settings[key]) != value:
+                    raise SamplerConfigError(f"{key} must be {value} for Megatron-LM's cyclic sampler. Remove it.")
+        settings = settings | dict.fromkeys(fixed if name == "random" else ["data_sharding"])
     values = _checked_keys(name, cls, settings)
     _fill_from_data(name, values, data)
     _fold_schedule(values)
@@ -168,6 +175,8 @@ def _fold_schedule(values: dict[str, Any]) -> None:
             raise SamplerConfigError(f"step_batch_size_schedule, or global_batch_size: {error}") from None
     elif rampup is not None:
         values["global_batch_size"] = ramped(rampup, size)
+    if isinstance(original := values.get("original_global_batch_size"), str) and ":" in original:
+        values["original_global_batch_size"] = BatchSchedule.parse(original, seq_length)
 
 
 def _call(name: str, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:

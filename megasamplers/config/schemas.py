@@ -27,7 +27,7 @@ class _Common:
 
 @dataclass
 class Evaluation(_Common):
-    micro_batch_size: int = MISSING
+    micro_batch_size: Count = MISSING
     global_batch_size: Count | None = None
 
 
@@ -35,11 +35,11 @@ class Evaluation(_Common):
 class _Training(Evaluation):
     rampup_batch_size: Any = None
     step_batch_size_schedule: str | None = None
-    seq_length: int | None = None
+    seq_length: Count | None = None
     skip_steps: Any = None
     skip_samples: Any = None
-    original_data_parallel_size: int | None = None
-    original_micro_batch_size: int | None = None
+    original_data_parallel_size: Count | None = None
+    original_micro_batch_size: Count | None = None
     original_global_batch_size: Count | None = None
 
 
@@ -79,7 +79,7 @@ class TokenBudget(_Common):
     lengths: Any = None
     max_tokens: Count | None = None
     max_sentences: Count | None = None
-    required_batch_size_multiple: int = 1
+    required_batch_size_multiple: Count = 1
     shuffle: bool = True
     seed: int = 0
     endless: bool = False

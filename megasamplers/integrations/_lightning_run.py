@@ -154,7 +154,8 @@ class Run:
         place = self._place
         if not self._measured or self._measured[0] is not plan or self._measured[1] != place.epoch:
             first = plan.steps.after(max(plan.steps.count(self._position) - place.epoch_steps, 0))
-            self._measured = plan, place.epoch, next(epoch_lengths(self._trainer, self.loader.batch_sampler, first))
+            lengths = epoch_lengths(self._trainer, self.loader.batch_sampler, first, place.epoch)
+            self._measured = plan, place.epoch, next(lengths)
         # New settings may have shortened the epoch, but Lightning needs a last batch to step its epoch schedulers on.
         return self._measured[2] and max(self._measured[2], place.epoch_steps + 1)
 

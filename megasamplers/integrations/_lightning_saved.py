@@ -64,6 +64,12 @@ class Saved:
         if self.has_position:
             self.move(sampler, strict)
         elif not trainer.global_step:
+            if sampler._last_pass and (count := sampler._last_complete_step(sampler._plan())):
+                warnings.warn(
+                    f"Training starts at consumed_samples={count}, because the loader has been read, as by a Tuner. "
+                    "To train on those samples, build a new loader or set its consumed_samples.",
+                    stacklevel=2,
+                )
             return Place()
         elif not sampler.consumed_samples:
             raise StateMismatchError(

@@ -17,8 +17,8 @@ def final_loads(plan: Plan) -> int:
     return 1 if plan.layout.whole_steps else plan.steps.stages[-1][1] // plan.layout.round
 
 
-def epoch_lengths(trainer: Any, sampler: Sampler, start: int) -> Iterator[int | None]:
-    """The steps in each of the Trainer's epochs from position `start` on, or None for one that never ends.
+def epoch_lengths(trainer: Any, sampler: Sampler, start: int, epoch: int = 0) -> Iterator[int | None]:
+    """The steps in each of the Trainer's epochs, from `epoch` at position `start` on. None is one that never ends.
 
     An epoch is the rest of a pass, or else `limit_train_batches` long wherever the passes end.
     """
@@ -31,9 +31,17 @@ def epoch_lengths(trainer: Any, sampler: Sampler, start: int) -> Iterator[int | 
         if isinstance(limit, float) and sampler._endless:
             yield None
             return
-        if isinstance(limit, float):
-            length = last - first if limit == 1 else max(int(whole_pass * limit), 1)
-        elif limit > whole_pass * loads and not sampler._endless:
+        if isinstance(limit, float) and limit < 1:
+            length = max(int(whole_pass * limit), 1)
+        elif isinstance(limit, float) or (limit > whole_pass * loads and not sampler._endless):
+            # At a smaller size, what the last epoch left over can make a pass. It mustn't take an epoch's place.
+            if (
+                epoch
+                and start
+                and isinstance(limit, float)
+                and plan.order.epoch_at(start - 1) == plan.pass_epoch(start)
+            ):
+                last = steps.count(plan.pass_stop(steps.after(last)))
             length = last - first
         elif limit % loads:
             raise SamplerConfigError(
@@ -43,7 +51,7 @@ def epoch_lengths(trainer: Any, sampler: Sampler, start: int) -> Iterator[int | 
         else:
             length = limit // loads
         yield length
-        start = steps.after(first + length)
+        start, epoch = steps.after(first + length), epoch + 1
 
 
 def training_loader(trainer: Any) -> ResumableLoader:

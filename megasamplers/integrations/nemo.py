@@ -99,7 +99,7 @@ class SamplerDataMixin(abc.ABC):
         if fitting and not any(isinstance(each, SamplerCheckpoint) for each in self._trainer.callbacks):
             raise SamplerConfigError(
                 f"{type(self).__name__}.configure_callbacks leaves out the SamplerCheckpoint that resuming needs.\n"
-                "Include the result of super().configure_callbacks()."
+                "Include the result of super().configure_callbacks(). A Tuner removes it too: give that its own loader."
             )
         return super().train_dataloader()  # type: ignore[misc]
 

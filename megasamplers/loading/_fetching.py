@@ -40,7 +40,7 @@ class Fetched:
 
 def requests(sampler: Sampler, plan: Plan, span: Span) -> Iterator[Request]:
     """The batches of one pass. Working them out doesn't move the sampler, so workers may run ahead freely."""
-    own_loop = type(sampler).__iter__ is not Sampler.__iter__
+    own_loop = sampler._has_own_loop
     share, start, stop, epoch_at = sampler._share(plan), span.start, span.stop or MAX_SAMPLES, plan.order.epoch_at
     for count, batch in _from_own_loop(sampler, plan, start, stop) if own_loop else plan.batches(share, start, stop):
         epochs = [epoch_at(start)] * len(batch)
@@ -56,11 +56,19 @@ def requests(sampler: Sampler, plan: Plan, span: Span) -> Iterator[Request]:
 def _from_own_loop(sampler: Sampler, plan: Plan, count: int, stop: int) -> Batches:
     """A subclass's own `__iter__` decides the indices. It runs on a copy, which may or may not keep its count."""
     scout = copy.copy(sampler)
+    scout._warned = True  # type: ignore[attr-defined]  # Its seeks are no resumes.
+    given = dict(vars(scout))
     while True:
         scout.consumed_samples = before = count
-        for batch in scout:
+        for batch in (batches := iter(scout)):
             at_least = plan.steps.ceil(count + 1) if plan.layout.whole_steps else count + plan.layout.round
             count = min(max(scout.consumed_samples, at_least), stop)
+            if count == stop:
+                # The next pass has to see what the loop keeps for itself, also if it writes that after its last batch.
+                next(batches, None)
+                for name, value in vars(scout).items():
+                    if value is not given.get(name) and (name == "epoch" or not hasattr(Sampler, name)):
+                        vars(sampler)[name] = value
             yield count, batch
             if count == stop:
                 return

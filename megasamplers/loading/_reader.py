@@ -9,11 +9,12 @@ import warnings
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.loading._rows import count_rows, recognised
 from megasamplers.loading.loader import ResumableLoader
+from megasamplers.sampling.engine import Sampler
 
 
 class Position(NamedTuple):
@@ -86,10 +87,15 @@ class Reader:
             )
         if self._opened and not self._stateful and isinstance(self._loader, Iterator):
             raise StateMismatchError("The loader is an iterator that has been read from. Load into a fresh one.")
-        if not self._stateful and isinstance(getattr(self._loader, "sampler", None), RandomSampler):
+        samplers = [] if self._stateful else samplers_of(self._loader)
+        if (epoch or self._opened) and any(isinstance(one, Sampler) and not one._from_zero for one in samplers):
+            raise StateMismatchError(
+                f"A plain DataLoader can't move its sampler to epoch {epoch}. Use a ResumableLoader."
+            )
+        if any(isinstance(one, RandomSampler | SubsetRandomSampler | WeightedRandomSampler) for one in samplers):
             warnings.warn(
-                "A DataLoader with shuffle=True doesn't repeat its order, so the resumed epoch will repeat and miss "
-                "samples. Use a ResumableLoader.",
+                "A DataLoader with a random sampler or shuffle=True doesn't repeat its order, so the resumed epoch "
+                "will repeat and miss samples. Use a ResumableLoader.",
                 stacklevel=2,
             )
         before, self.epoch = self.epoch, epoch
@@ -170,11 +176,11 @@ class Reader:
         sampler, state = self._loader.batch_sampler, self._loader.state_dict()
         if sampler._from_zero:
             return Position(saved=self._save())
-        # Its state is the last complete step. Going back there is right if steps are made of whole rounds. If not,
-        # they aren't the trainer's steps, and the batches dealt since then must not come again.
-        ahead = self._loader.consumed_samples - state["consumed_samples"]
-        since = ahead and ahead // sampler.micro_batch_size
-        if since and sampler.global_batch_size % (sampler.micro_batch_size * self._per_round):
+        # Its state is the last complete step. Going back there is right if that step is made of whole rounds. If not,
+        # it isn't the trainer's step, and the batches dealt or skipped since then must not come again.
+        plan, start, now = sampler._plan(), state["consumed_samples"], self._loader.consumed_samples
+        since, in_step = (plan.count_batches(start, stop) for stop in (now, plan.steps.ceil(now)))
+        if since % self._per_round or in_step % self._per_round or count - since < self.start.skip:
             return Position(count, since, self._save())
         return Position(count - since, saved=self._save())
 

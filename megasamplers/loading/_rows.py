@@ -61,11 +61,12 @@ def count_rows(batch: Any) -> int:
     return rows
 
 
-def deal(batches: list[Any], size: int, filler: list[Any] | None, slice_fn: SliceFn | None) -> list[Share]:
-    """A batch for each rank. Given `filler`, an uneven round is cut into equal shares if its batches can be joined."""
+def deal(batches: list[Any], size: int, filler: list[Any] | None, slice_fn: SliceFn | None, recut: bool) -> list[Share]:
+    """A batch for each rank. Given `filler` and `recut`, a round that is short at its end is cut into equal shares."""
     rows = [count_rows(batch) for batch in batches]
+    short = sum(rows) < size * rows[0] and all(count == rows[0] for count in rows[:-1]) and rows[-1] <= rows[0]
     with suppress(_NoCommonRowsError):  # Ragged batches go whole.
-        if filler is not None and (len(batches) < size or len(set(rows)) > 1):
+        if filler is not None and recut and short:
             return _fill(batches, size, filler, slice_fn)
         if slice_fn is not None:
             return _cut(_join(batches), rows, sum(rows), slice_fn)

@@ -16,6 +16,7 @@ from megasamplers.loading._reader import Position, Reader, samplers_of
 from megasamplers.loading._rows import Share, SliceFn, count_rows, deal, split, whole_share
 from megasamplers.loading._scatter import Scatter
 from megasamplers.ranks import NoGroupYetError, find_ranks
+from megasamplers.sampling.token_budget import TokenBudgetSampler
 
 __all__ = ["DispatchLoader"]
 
@@ -72,7 +73,7 @@ class DispatchLoader:
             raise SamplerConfigError("replicate=True sends whole batches. Drop it, or split_batches and slice_fn.")
         if slice_fn is not None and not callable(slice_fn):
             raise SamplerConfigError(f"slice_fn={shown(slice_fn)} must be a function or None.")
-        self._slice_fn = slice_fn
+        self._slice_fn, self._per_round = slice_fn, 1 if self._split or self._replicate else self._size
         self._device, self._non_blocking = _device(device), flag("non_blocking", non_blocking)
         self.end_of_dataloader, self.remainder, self.real_rows = False, -1, 0
         self._running: object | None = None
@@ -81,11 +82,11 @@ class DispatchLoader:
         def start_reading() -> list[_Status]:
             _check_loader(loader, self._size, self._replicate or flag("sharded", sharded))
             self._drop_last = flag("drop_last", getattr(loader, "drop_last", False) if drop_last is None else drop_last)
-            per_round = 1 if self._split or self._replicate else self._size
+            self._recut = not any(isinstance(one, TokenBudgetSampler) for one in samplers_of(loader))  # Over budget.
             self._reader = Reader(
                 loader,
-                per_round,
-                skip=whole("skip_batches", skip_batches) * per_round,
+                self._per_round,
+                skip=whole("skip_batches", skip_batches) * self._per_round,
                 min_rows=(self._size if self._split else 1) if self._drop_last else None,
                 keep_filler=self._size > 1 and not (self._drop_last or self._replicate),
             )
@@ -173,7 +174,7 @@ class DispatchLoader:
         elif self._split:
             shares = split(batches[0], self._size, filler, self._slice_fn)
         else:
-            shares = deal(batches, self._size, filler, self._slice_fn)
+            shares = deal(batches, self._size, filler, self._slice_fn, self._recut)
         return [_Message(status, share, last, sum(map(count_rows, batches)) if last else -1) for share in shares]
 
 

@@ -30,6 +30,7 @@ _NEUTRAL = {
 _PASSED_ON = (
     "num_workers",
     "pin_memory",
+    "pin_memory_device",
     "timeout",
     "multiprocessing_context",
     "prefetch_factor",
@@ -121,6 +122,8 @@ class ResumableLoader(DataLoader[Any]):
 
     def _fetch(self, plan: Plan, span: Span) -> Iterator[tuple[int, Any]]:
         _check_no_rank_starves(plan, span.start)
+        if not self.batch_sampler._has_own_loop:
+            self.batch_sampler._pass_begins(plan, span)
         inner = self._inner if self._inner is not None and self.persistent_workers else self._new_inner()
         inner.sampler.requests = requests(self.batch_sampler, plan, span)  # type: ignore[attr-defined]
         # torch draws the workers' seeds from the global RNG unless it is given a generator.
@@ -139,6 +142,14 @@ class ResumableLoader(DataLoader[Any]):
         fetcher = Fetcher(self.dataset, self.collate_fn, self.worker_init_fn)
         options = {name: getattr(self, name) for name in _PASSED_ON}
         return DataLoader(fetcher, batch_size=None, sampler=Feed(), worker_init_fn=start_worker, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_is_accelerate_prepared" and self.batch_sampler.data_parallel_size > 1:  # Accelerate asks first.
+            raise SamplerConfigError(
+                "accelerator.prepare would split this loader's batches among the ranks a second time.\n"
+                "Use megasamplers.integrations.accelerate.prepare(accelerator, loader)."
+            )
+        return super().__getattribute__(name)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_inner": None}

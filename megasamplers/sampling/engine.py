@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Callable, Generator, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from megasamplers._values import MAX_SAMPLES, flag, whole
 from megasamplers.errors import SamplerConfigError, StateMismatchError
@@ -17,6 +17,16 @@ from megasamplers.sampling.state import read_count, read_plan, write_state
 
 logger = logging.getLogger("megasamplers")
 T = TypeVar("T")
+
+
+class derived(Generic[T]):
+    """A property that subclasses may assign over, as they do with NVIDIA's plain attributes."""
+
+    def __init__(self, compute: Any) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        return self if instance is None else self._compute(instance)  # type: ignore[return-value]
 
 
 class Sampler:
@@ -80,13 +90,13 @@ class Sampler:
             self._make_plan(ranks.size, 0, past)  # Only to refuse another sampler's state.
             count, past = 0, None
         plan = self._make_plan(ranks.size, count, past)
-        if past is None and vet:
-            self._vet_bare_count(plan, ranks, count)
+        self._vet(plan, ranks, count, bare=past is None, may_refuse=vet)
         self._built, self._ranks, self._has_past, self._stale = plan, ranks, past is not None, False
         self._running = self._last_pass = None
         # Lightning copies a sampler's __dict__, so these stay in it, although properties answer for the ranks.
         vars(self).update(consumed_samples=count, data_parallel_rank=ranks.rank, data_parallel_size=ranks.size)
-        vars(self).pop("epoch", None)
+        if not self._has_own_loop:  # Such a loop may seed its shuffle by the epoch that it was given.
+            vars(self).pop("epoch", None)
         if announce and ranks.rank == 0:
             logger.info(
                 "%s starts at step %d (epoch %d, consumed_samples=%d) with data_parallel_size=%d (from %s): %s",
@@ -94,8 +104,8 @@ class Sampler:
                 *(ranks.size, ranks.source, plan.order),
             )
 
-    def _vet_bare_count(self, plan: Plan, ranks: Ranks, count: int) -> None:
-        """Raises or warns if a count alone may not be enough to go on correctly."""
+    def _vet(self, plan: Plan, ranks: Ranks, count: int, bare: bool, may_refuse: bool) -> None:
+        """Raises or warns if the sampler may not go on correctly. `bare` means that it has only the count."""
 
     def _seek(self, count: int) -> None:
         if self._built is None:
@@ -116,6 +126,10 @@ class Sampler:
     def __iter__(self) -> Iterator[list[int]]:
         span = Span()
         return Pass(self._walk(span, self._batches), lambda: span.stop == self.consumed_samples)
+
+    @property
+    def _has_own_loop(self) -> bool:
+        return type(self).__iter__ is not Sampler.__iter__
 
     def __len__(self) -> int:
         plan = self._plan()
@@ -144,7 +158,6 @@ class Sampler:
         attributes = vars(self)  # Written directly, because an assignment would seek.
         attributes["consumed_samples"] = span.start
         try:
-            self._pass_begins(plan, span)
             for attributes["consumed_samples"], batch in source(plan, span):
                 yield batch
                 if attributes["_running"] is not span:
@@ -158,6 +171,7 @@ class Sampler:
 
     def _batches(self, plan: Plan, span: Span) -> Batches:
         """This rank's batches, with padding as the class spells it."""
+        self._pass_begins(plan, span)
         batches = plan.batches(self._share(plan), span.start, span.stop or MAX_SAMPLES)
         return self._with_padding(plan, batches) if plan.epoch_end == "padded" else batches
 
@@ -193,14 +207,12 @@ class Sampler:
 
     # What training code reads
 
-    @property
-    def order(self) -> Order:
-        return self._plan().order
+    order = derived[Order](lambda self: self._plan().order)
 
     @property
     def epoch(self) -> int:
-        """The epoch that `consumed_samples` lies in, unless a subclass has assigned one since the last seek."""
-        return vars(self)["epoch"] if "epoch" in vars(self) else self.order.epoch_at(self.consumed_samples)
+        """The epoch that `consumed_samples` lies in, unless one has been assigned."""
+        return vars(self)["epoch"] if "epoch" in vars(self) else self._plan().order.epoch_at(self.consumed_samples)
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:

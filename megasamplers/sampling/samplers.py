@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from megasamplers._values import MAX_GLOBAL_BATCH, choice, optional_whole, shown, whole
 from megasamplers.errors import SamplerConfigError
@@ -10,7 +10,7 @@ from megasamplers.orders import Order, SequentialOrder
 from megasamplers.orders.base import mismatch
 from megasamplers.orders.fitted import fitted
 from megasamplers.orders.saved import continuing
-from megasamplers.sampling.engine import Sampler
+from megasamplers.sampling.engine import Sampler, derived
 from megasamplers.sampling.layout import Layout
 from megasamplers.sampling.plan import Plan, layouts_after
 from megasamplers.sampling.schedule import BatchSchedule, as_schedule, checked_size
@@ -18,17 +18,6 @@ from megasamplers.sampling.skips import Skips
 from megasamplers.sampling.steps import Steps, ceil_div
 
 ORIGINALS = ("original_data_parallel_size", "original_micro_batch_size", "original_global_batch_size")
-T = TypeVar("T")
-
-
-class derived(Generic[T]):
-    """A property that subclasses may assign over, as they do with NVIDIA's plain attributes."""
-
-    def __init__(self, compute: Any) -> None:
-        self._compute = compute
-
-    def __get__(self, instance: Any, owner: type | None = None) -> T:
-        return self if instance is None else self._compute(instance)  # type: ignore[return-value]
 
 
 class FixedSizeSampler(Sampler):
@@ -63,7 +52,10 @@ class FixedSizeSampler(Sampler):
 
     def _original_schedule(self, layout: Layout) -> BatchSchedule:
         """The sizes of the steps before a bare count."""
-        return as_schedule(self._original_size) if self._original_size else self._schedule(self._original(layout))
+        schedule = self._schedule(self._original(layout))
+        # With a ramp-up, NVIDIA's global_batch_size is the size at its end.
+        unchanged = self._original_size in (None, schedule._thresholds[-1][1])
+        return schedule if unchanged else as_schedule(self._original_size)  # type: ignore[arg-type]
 
     def _set_originals(self, ranks: Any, micro_batch_size: Any, global_batch_size: Any) -> None:
         self._original_ranks = optional_whole(ORIGINALS[0], ranks, 1, MAX_GLOBAL_BATCH)
@@ -78,6 +70,14 @@ class FixedSizeSampler(Sampler):
             raise SamplerConfigError("skip_steps and skip_samples need whole steps. Set drop_last=True.")
         if past and past.epoch_end != epoch_end:
             raise mismatch("how an epoch ends (drop_last and padding)", past.epoch_end, epoch_end)
+
+        if isinstance(size := self._original_size, int) and not past:
+            today = self._schedule(layout)._thresholds
+            if today[1:] and today[1][0] <= count and size != today[-1][1]:
+                raise SamplerConfigError(
+                    f"original_global_batch_size={size} doesn't say how the size changed before consumed_samples="
+                    f"{count}.\nLeave it out if the schedule is as it was, or give the old one, as in '0:{size}'."
+                )
 
         cut = whole("total_samples", self.total_samples, 1) if epoch_end == "short" else None
         before = past.steps if past else Steps(cut=cut).continued(0, self._original_schedule(layout)._thresholds)
@@ -101,7 +101,9 @@ class FixedSizeSampler(Sampler):
 
     @global_batch_size.setter
     def global_batch_size(self, size: BatchSchedule | int | None) -> None:
-        self._size = checked_size("global_batch_size", size)
+        before, self._size = self._size, checked_size("global_batch_size", size)
+        if self._built and self.consumed_samples and before not in (None, self._size):
+            self._has_past = True  # The steps so far had the old size, also if this object has handed out none.
         vars(self)["global_batch_size"] = as_schedule(self._size).size_at(self.consumed_samples) if self._size else None
 
     def update_global_batch_size(self, new_global_batch_size: BatchSchedule | int) -> None:

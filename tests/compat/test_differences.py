@@ -2,6 +2,7 @@
 
 import logging
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -118,6 +119,41 @@ def test_update_global_batch_size_ends_the_pass_and_keeps_the_order():
     assert seen + flat(take(sampler, 5)) == expected
 
 
+def test_assigning_the_size_before_the_first_batch_keeps_the_order_too():
+    assigned, updated = RandomBatch(22, 24, 2, 4, 0, 1, True), RandomBatch(22, 24, 2, 4, 0, 1, True)
+    assigned.global_batch_size = 8
+    updated.update_global_batch_size(8)
+    assert list(assigned) == list(updated)
+
+
+def test_a_batch_sampler_resumed_in_a_later_epoch_goes_on_where_it_was():
+    assert next(iter(Batch(10, 12, 2, 4, 0, 1, True))) == take(Batch(10, 0, 2, 4, 0, 1, True), 4)[3] == [4, 5, 6, 7]
+
+
+def test_the_original_size_of_a_ramp_up_is_its_last_or_else_a_schedule():
+    def build(**original):
+        return Sequential(50, 28, 2, 0, 2, True, 16, [4, 4, 24], skip_steps=[2], **original)
+
+    assert take(build(original_global_batch_size=16), 30) == take(build(original_data_parallel_size=2), 30)
+    assert build(original_global_batch_size="0:4").state_dict()["steps"] == [[0, 4], [28, 16]]
+    with pytest.raises(ms.SamplerConfigError, match="original_global_batch_size=4 doesn't say"):
+        build(original_global_batch_size=4)
+
+
+def test_builders_that_count_rounds_refuse_skip_steps():
+    args = SimpleNamespace(micro_batch_size=2, global_batch_size=8, dataloader_type="single")
+    skip = {"skip_steps": [2]}
+    for build in (
+        lambda: megatron_lm.build_pretraining_data_loader(range(24), 0, args=args, **skip),
+        lambda: bridge.build_pretraining_data_loader(range(24), 0, "cyclic", 2, 0, True, global_batch_size=8, **skip),
+        lambda: nemo2.add_megatron_sampler(DataLoader(range(24)), 2, 8, dataloader_type="cyclic", **skip),
+    ):
+        with pytest.raises(ms.SamplerConfigError, match="skip_samples"):
+            build()
+    told = megatron_lm.build_pretraining_data_loader(range(24), 0, args=args, global_batch_size=8, **skip)
+    assert flat(told.batch_sampler) == [*range(8), *range(16, 24)]
+
+
 def test_padding_follows_a_new_global_batch_size():
     sampler = Batch(10, 0, 2, 8, 0, 1, False, True)
     next(iter(sampler))
@@ -224,6 +260,11 @@ def test_a_bare_count_warns_once_on_rank_0_and_only_if_the_layout_matters(caplog
     assert warnings_from(lambda: Random(16, 0, 2, 0, 2)) == 0
     assert warnings_from(lambda: Random(16, 8, 2, 0, 2, original_data_parallel_size=2)) == 0
     assert warnings_from(lambda: Sequential(16, 8, 2, 0, 2)) == 0
+
+
+def test_taking_the_position_alone_warns_like_a_bare_count(caplog):
+    Random(24, 0, 2, 0, 3).load_state_dict({"consumed_samples": 4}, strict=False)
+    assert "original_data_parallel_size" in caplog.text
 
 
 def test_overridden_hooks_decide_the_padding_and_the_slice():

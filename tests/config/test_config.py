@@ -140,6 +140,20 @@ def test_a_large_number_that_a_float_has_rounded_is_refused():
         ms.ShuffledOrder(10, seed=float(12035550249420947055))
 
 
+def test_megatrons_keys_are_taken_as_they_come_together():
+    config = {"micro_batch_size": 2, "data_sharding": False, "drop_last": True}
+    assert ms.build_sampler(config, 10, dataloader_type="cyclic").order == ms.RandpermOrder(10)
+    assert ms.build_sampler(config, 10, dataloader_type="single").order == ms.SequentialOrder(10)
+    with pytest.raises(ms.SamplerConfigError, match="drop_last must be True"):
+        ms.build_sampler(config, 10, dataloader_type="cyclic", drop_last=False)
+
+
+def test_an_original_schedule_counts_in_tokens_too():
+    config = {"name": "shuffled", "micro_batch_size": 2, "step_batch_size_schedule": "0:4 1K:8", "seq_length": 100}
+    config |= {"skip_steps": [5], "consumed_samples": 28}
+    assert same(ms.build_sampler(config, 99, original_global_batch_size="0:4 1K:8"), ms.build_sampler(config, 99))
+
+
 def test_a_float32_count_that_may_have_been_rounded_warns():
     with pytest.warns(UserWarning, match="float32"):
         ms.build_sampler({"name": "shuffled", "micro_batch_size": 1}, 10, consumed_samples=torch.tensor(2.0**25))

@@ -52,6 +52,14 @@ def test_batches_are_not_split_a_second_time(on_ranks):
     assert on_ranks(2, main) == [(2, [[0, 1], [4, 5]], 8, 8), (2, [[2, 3], [6, 7]], 8, 8)]
 
 
+def test_accelerates_own_prepare_is_refused_where_it_would_split_again(on_ranks):
+    def main(accelerator, _):
+        with pytest.raises(ms.SamplerConfigError, match="integrations.accelerate.prepare"):
+            accelerator.prepare(loader_of())
+
+    on_ranks(2, main)
+
+
 def train(folder, resume_from=None, workers=0):
     """Seven steps of 8 samples. It saves after each batch, and returns each step's samples and the last weights."""
 

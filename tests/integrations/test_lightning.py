@@ -46,6 +46,23 @@ def test_the_checkpoint_of_step_3_holds_and_is_named_after_24_samples(run):
     assert checkpoint["callbacks"]["SamplerCheckpoint"]["sampler"]["consumed_samples"] == 24
 
 
+def test_what_an_epoch_left_over_does_not_become_an_epoch_at_a_smaller_size(t, tmp_path):
+    first = t.fit(t.Case(trainer={"max_epochs": 1}), tmp_path / "first")  # 16 of 22 samples.
+    smaller = t.Case(trainer={"max_epochs": 3}, sampler={"global_batch_size": 4}, accumulate=2)
+    for number, checkpoint in enumerate(each for each in first.checkpoints if each.step == 2):
+        resumed = t.fit(smaller, tmp_path / str(number), checkpoint.path)
+        assert list(resumed.epochs.values()) == [1] * 7 + [2] * 5  # Up to 44 samples, and to 64.
+    t.check_resumes(smaller, resumed, resumed.checkpoints[::4])
+
+
+def test_a_loader_that_was_read_before_a_new_run_warns(t):
+    case = t.Case(trainer={"max_steps": 1})
+    loader = case.loader()
+    next(loader.global_batches())
+    with pytest.warns(UserWarning, match="starts at consumed_samples=8"):
+        case.make_trainer([t.SamplerCheckpoint()]).fit(t.Model(case), loader)
+
+
 def test_a_count_above_2_to_the_24_is_logged_exactly(t, tmp_path):
     class Endless(t.Rows):
         def __len__(self):

@@ -160,6 +160,71 @@ def test_a_step_left_half_done_is_read_again_by_the_live_loader_and_by_a_restore
     run_ranks(2, main)
 
 
+def resumed_after(rounds, build, state=None):
+    """What `rounds` rounds deliver, and the state that a fresh loader has once it has loaded the one after them."""
+    loader, fresh = build(), build()
+    if state:
+        loader.load_state_dict(state)
+    delivered = take(loader, rounds)
+    fresh.load_state_dict(loader.state_dict())
+    return delivered, fresh.state_dict()
+
+
+def one_by_one(global_batch_size, rank=0, size=1):
+    ranks = {"data_parallel_rank": rank, "data_parallel_size": size}
+    sampler = PretrainingSampler(SequentialOrder(48), micro_batch_size=1, global_batch_size=global_batch_size, **ranks)
+    return ResumableLoader(range(48), sampler)
+
+
+@pytest.mark.parametrize(("options", "rounds", "expected"), [("sharded", 4, [16, 18]), ("replicate", 4, [6, 6])])
+def test_a_loader_with_a_share_for_each_group_resumes(options, rounds, expected):
+    def main(rank):
+        group = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2]
+
+        def build():
+            return DispatchLoader(one_by_one(6, rank // 2, 2), group=group, **{options: True})
+
+        return resumed_after(1, build, resumed_after(rounds, build)[1])[0][0][0]
+
+    assert run_ranks(4, main) == [*expected, *(index + 1 for index in expected)]
+
+
+def test_rounds_that_are_offset_from_steps_are_not_dealt_again():
+    def main(rank, rounds, state):
+        return resumed_after(rounds, lambda: DispatchLoader(one_by_one(4)), state)
+
+    state = run_ranks(3, main, 3, None)[0][1]
+    state = run_ranks(2, main, 2, state)[0][1]
+    assert [delivered for delivered, _ in run_ranks(2, main, 1, state)] == [[[13]], [[14]]]
+
+
+def test_skipped_batches_stay_skipped_after_a_save_inside_their_step():
+    def build():
+        return DispatchLoader(one_by_one(4), skip_batches=2)
+
+    assert resumed_after(1, build, resumed_after(1, build)[1])[0] == [[3]]
+
+
+def test_a_plain_loader_that_cannot_find_its_samplers_epoch_is_refused():
+    def build():
+        return DispatchLoader(DataLoader(range(14), batch_sampler=resumable().batch_sampler))
+
+    loader = build()
+    take(loader)
+    with pytest.raises(StateMismatchError, match="Use a ResumableLoader"):
+        build().load_state_dict(loader.state_dict())
+
+
+@pytest.mark.parametrize("budget", [True, False])
+def test_a_last_round_of_batches_that_differ_by_design_goes_whole(budget):
+    def main(rank):
+        lengths = [1] * 8 + [8]
+        sampler = TokenBudgetSampler(lengths, max_tokens=8, shuffle=False, **ALONE)
+        return take(DispatchLoader(ResumableLoader(lengths, sampler) if budget else [torch.ones(2), torch.ones(6)]))
+
+    assert run_ranks(2, main) == ([[[1] * 8], [[8]]] if budget else [[[1] * 2], [[1] * 6]])
+
+
 def test_a_validation_loop_that_stops_early_sees_the_same_batches_each_time():
     evaluation = ResumableLoader(range(8), EvaluationSampler(8, micro_batch_size=2, global_batch_size=4, **ALONE))
     for source in (DataLoader(range(8), 2), list(DataLoader(range(8), 2)), evaluation):

@@ -93,7 +93,8 @@ def test_a_worker_sees_the_users_dataset_and_runs_the_users_hook():
         get_worker_info().dataset[0] = 100 + worker
 
     sampler = ms.EvaluationSampler(2, micro_batch_size=2)
-    assert next(iter(ms.ResumableLoader([0, 1], sampler, num_workers=1, worker_init_fn=start))).tolist() == [100, 1]
+    loader = ms.ResumableLoader([0, 1], sampler, num_workers=1, worker_init_fn=start, multiprocessing_context="fork")
+    assert next(iter(loader)).tolist() == [100, 1]
 
 
 @pytest.mark.parametrize(

@@ -156,7 +156,7 @@ class _Cursor(Iterator[Any]):
             for batch in self._loader:
                 before, step, empty_passes = step, self._saved_step(), 0
                 if self._sampler is None:
-                    read = self._per_round()
+                    read = self._loader._per_round
                     beyond = beyond + read if step == before else 0
                 else:
                     read = self._sampler.consumed_samples - before - beyond
@@ -176,9 +176,6 @@ class _Cursor(Iterator[Any]):
         if isinstance(state["loader"], dict) and "consumed_samples" in state["loader"]:
             return state["epoch"], state["skip"], state["loader"]["consumed_samples"]
         return object()  # Over any other loader, the state is new after each batch.
-
-    def _per_round(self) -> int:
-        return 1 if self._loader._split or self._loader._replicate else self._loader._size
 
     def _beyond_step(self) -> int:
         return self._beyond if self._saved_step() == self._step else 0  # The loader may have been moved directly.
@@ -204,7 +201,7 @@ class _Cursor(Iterator[Any]):
 
     def _ends_a_batch(self, saved: Any, beyond: int) -> bool:
         if self._sampler is None:
-            return beyond % self._per_round() == 0
+            return beyond % self._loader._per_round == 0
         trial = copy.copy(self._sampler)
         trial.load_state_dict(saved)
         plan, end = trial._plan(), trial.consumed_samples + beyond
