@@ -113,7 +113,7 @@ class DropIn(FixedSizeSampler):
         if 0 < count - self.consumed_samples <= plan.steps.size_at(self.consumed_samples):
             vars(self).update(consumed_samples=count, _running=None, _last_pass=None)
         else:
-            self._begin_at(self._found(), count, plan if self._has_past else None, vet=False)
+            self._begin_at(self._found(), count, plan if self._has_past else None, may_refuse=False)
 
     def _require_samples(self, needed: int, what: str) -> None:
         if self.total_samples < needed:

@@ -35,12 +35,8 @@ def epoch_lengths(trainer: Any, sampler: Sampler, start: int, epoch: int = 0) ->
             length = max(int(whole_pass * limit), 1)
         elif isinstance(limit, float) or (limit > whole_pass * loads and not sampler._endless):
             # At a smaller size, what the last epoch left over can make a pass. It mustn't take an epoch's place.
-            if (
-                epoch
-                and start
-                and isinstance(limit, float)
-                and plan.order.epoch_at(start - 1) == plan.pass_epoch(start)
-            ):
+            left_over = epoch and start and plan.order.epoch_at(start - 1) == plan.pass_epoch(start)
+            if left_over and isinstance(limit, float):
                 last = steps.count(plan.pass_stop(steps.after(last)))
             length = last - first
         elif limit % loads:

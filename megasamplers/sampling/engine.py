@@ -84,13 +84,15 @@ class Sampler:
         self._ranks = ranks
         return self._built  # type: ignore[return-value]
 
-    def _begin_at(self, ranks: Ranks, count: int, past: Plan | None, announce: bool = False, vet: bool = True) -> None:
+    def _begin_at(
+        self, ranks: Ranks, count: int, past: Plan | None, announce: bool = False, may_refuse: bool = True
+    ) -> None:
         """Construction, seeks and loads all come here. Nothing changes unless all of it works."""
         if self._from_zero:
             self._make_plan(ranks.size, 0, past)  # Only to refuse another sampler's state.
             count, past = 0, None
         plan = self._make_plan(ranks.size, count, past)
-        self._vet(plan, ranks, count, bare=past is None, may_refuse=vet)
+        self._vet(plan, ranks, count, bare=past is None, may_refuse=may_refuse)
         self._built, self._ranks, self._has_past, self._stale = plan, ranks, past is not None, False
         self._running = self._last_pass = None
         # Lightning copies a sampler's __dict__, so these stay in it, although properties answer for the ranks.
@@ -197,7 +199,7 @@ class Sampler:
         """Goes on from `state`, or raises and changes nothing. With `strict=False`, takes its position alone."""
         count, ranks = read_count(state), self._found()
         past = self._read_plan(state) if flag("strict", strict) else None
-        self._begin_at(ranks, count, past, announce=True, vet=False)
+        self._begin_at(ranks, count, past, announce=True, may_refuse=False)
 
     def _read_plan(self, state: Mapping[str, Any]) -> Plan:
         return read_plan(state)
