@@ -38,7 +38,7 @@ def originals(plan: Plan) -> list[dict[str, Any]]:
     """
     first, stages = plan.layouts[0][1], plan.steps.stages
     layout = {ORIGINALS[0]: first.data_parallel_size, ORIGINALS[1]: first.micro_batch_size}
-    sizes = (stages[0][1], stages[-1][1], " ".join(f"{start}:{size}" for start, size in stages))
+    sizes = (stages[0][1], stages[-1][1], f"0:{stages[0][1]}", " ".join(f"{start}:{size}" for start, size in stages))
     return [layout, *(layout | {ORIGINALS[2]: size} for size in (sizes if stages[1:] else sizes[:1]))]
 
 
@@ -70,10 +70,16 @@ def builder_for(plan: Plan, count: int, changes: dict[str, Any]) -> Builder:
         samplers = [
             one(consumed_samples=consumed_samples, **settings | given) for one in writers or [_any(plan, count)]
         ]
-        # A sampler at 0 is about to load the state, which settles the order. From a bare count, the class settles it.
-        unknown = not writers and isinstance(layers(plan.order)[0].order, FittedOrder)
-        if consumed_samples and (unknown or any(one.order != samplers[0].order for one in samplers)):
-            raise AmbiguousStateError(f"The answer depends on settings that the state doesn't show. {_GIVE_CONFIG}")
+        if consumed_samples:  # One at 0 is about to load the state, which settles the order. A bare count doesn't.
+            if _size_from(plan, count) is None and "global_batch_size" not in given:
+                kept = settings | given | {"global_batch_size": layout.round}
+                with contextlib.suppress(SamplerConfigError):
+                    samplers += [one(consumed_samples=consumed_samples, **kept) for one in writers]
+            unknown_class = not writers and isinstance(layers(plan.order)[0].order, FittedOrder)
+            # The cuts may have come from skip_steps, and would then move with the sizes.
+            may_move = settings["skip_samples"] and samplers[0]._plan().steps.stages != plan.steps.stages
+            if unknown_class or may_move or any(one.order != samplers[0].order for one in samplers):
+                raise AmbiguousStateError(f"The answer depends on settings that the state doesn't show. {_GIVE_CONFIG}")
         return samplers[0]
 
     return build
@@ -99,8 +105,10 @@ def _any(plan: Plan, count: int) -> Builder:
 def _writers(plan: Plan, count: int, settings: dict[str, Any]) -> Iterator[Builder]:
     """State doesn't name a class. One of NVIDIA's may be the writer if the same beginning gives it that plan."""
     began = originals(plan)
-    histories = [(_size_from(plan, count), began[1])]  # The first size, changed by hand if at all; or a schedule.
-    histories += [(BatchSchedule(plan.steps.stages), arguments) for arguments in began[3:]]
+    # The first size, changed by hand if at all; or a schedule.
+    histories = [(_size_from(plan, count), began[0] | {ORIGINALS[2]: f"0:{plan.steps.stages[0][1]}"})]
+    if plan.steps.stages[1:]:
+        histories.append((BatchSchedule(plan.steps.stages), began[-1]))
     for candidate, (size, arguments) in itertools.product(_drop_ins(plan), histories):
         with contextlib.suppress(SamplerConfigError):
             sampler = candidate(consumed_samples=0, global_batch_size=size, **settings, **arguments)

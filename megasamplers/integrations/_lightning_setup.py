@@ -34,11 +34,9 @@ def epoch_lengths(trainer: Any, sampler: Sampler, start: int, epoch: int = 0) ->
         if isinstance(limit, float) and limit < 1:
             length = max(int(whole_pass * limit), 1)
         elif isinstance(limit, float) or (limit > whole_pass * loads and not sampler._endless):
-            # At a smaller size, what the last epoch left over can make a pass. It mustn't take an epoch's place.
-            left_over = epoch and start and plan.order.epoch_at(start - 1) == plan.pass_epoch(start)
-            if left_over and isinstance(limit, float):
+            if epoch and _is_left_over(plan, start):  # It mustn't take the place of a whole epoch.
                 last = steps.count(plan.pass_stop(steps.after(last)))
-            length = last - first
+            length = last - first if isinstance(limit, float) else min(last - first, limit // loads)
         elif limit % loads:
             raise SamplerConfigError(
                 f"limit_train_batches={limit} would end an epoch inside a step, which has {loads} batches.\n"
@@ -48,6 +46,15 @@ def epoch_lengths(trainer: Any, sampler: Sampler, start: int, epoch: int = 0) ->
             length = limit // loads
         yield length
         start, epoch = steps.after(first + length), epoch + 1
+
+
+def _is_left_over(plan: Plan, start: int) -> bool:
+    """Whether the pass from `start` is only what an epoch left over, which at a smaller size makes steps of its own."""
+    if not start or plan.order.epoch_at(start - 1) != plan.pass_epoch(start):
+        return False
+    steps = getattr(plan.steps, "in_batches", plan.steps)  # A token budget's sizes count batches.
+    begin, end = (steps.after(plan.steps.count(position)) for position in (start, plan.pass_stop(start)))
+    return end - begin < steps.size_at(begin - 1)
 
 
 def training_loader(trainer: Any) -> ResumableLoader:

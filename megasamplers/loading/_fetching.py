@@ -57,18 +57,15 @@ def _from_own_loop(sampler: Sampler, plan: Plan, count: int, stop: int) -> Batch
     """A subclass's own `__iter__` decides the indices. It runs on a copy, which may or may not keep its count."""
     scout = copy.copy(sampler)
     scout._warned = True  # type: ignore[attr-defined]  # Its seeks are no resumes.
-    given = dict(vars(scout))
     while True:
         scout.consumed_samples = before = count
-        for batch in (batches := iter(scout)):
+        # What the loop does to its epoch is lost with the copy, so an assigned one moves on with the position instead.
+        vars(scout).pop("epoch", None)
+        if "epoch" in vars(sampler):
+            scout.epoch = sampler.epoch + plan.order.epoch_at(count) - plan.order.epoch_at(sampler._epoch_given_at)
+        for batch in scout:
             at_least = plan.steps.ceil(count + 1) if plan.layout.whole_steps else count + plan.layout.round
             count = min(max(scout.consumed_samples, at_least), stop)
-            if count == stop:
-                # The next pass has to see what the loop keeps for itself, also if it writes that after its last batch.
-                next(batches, None)
-                for name, value in vars(scout).items():
-                    if value is not given.get(name) and (name == "epoch" or not hasattr(Sampler, name)):
-                        vars(sampler)[name] = value
             yield count, batch
             if count == stop:
                 return

@@ -88,7 +88,8 @@ class Reader:
         if self._opened and not self._stateful and isinstance(self._loader, Iterator):
             raise StateMismatchError("The loader is an iterator that has been read from. Load into a fresh one.")
         samplers = [] if self._stateful else samplers_of(self._loader)
-        if (epoch or self._opened) and any(isinstance(one, Sampler) and not one._from_zero for one in samplers):
+        ours = [one for one in samplers if isinstance(one, Sampler) and not one._from_zero]
+        if any(epoch or (self._opened and not one._rewinds) for one in ours):
             raise StateMismatchError(
                 f"A plain DataLoader can't move its sampler to epoch {epoch}. Use a ResumableLoader."
             )

@@ -68,7 +68,7 @@ def deal(batches: list[Any], size: int, filler: list[Any] | None, slice_fn: Slic
     with suppress(_NoCommonRowsError):  # Ragged batches go whole.
         if filler is not None and recut and short:
             return _fill(batches, size, filler, slice_fn)
-        if slice_fn is not None:
+        if slice_fn is not None and len(batches) == size:
             return _cut(_join(batches), rows, sum(rows), slice_fn)
     spare = itertools.islice(itertools.cycle(filler or []), size - len(batches))
     return [*map(whole_share, batches), *(Share(_unmarked(_as_filler(batch)), 0) for batch in spare)]

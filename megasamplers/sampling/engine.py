@@ -49,6 +49,7 @@ class Sampler:
     _running: Span | None = None
     _last_pass: Span | None = None  # Since the last seek.
     _handed_out = False
+    _epoch_given_at = 0  # The count when `epoch` was last assigned.
 
     def _make_plan(self, ranks: int, count: int, past: Plan | None) -> Plan:
         """The plan for this many ranks from `count` on, which continues `past` if there is one. Changes nothing."""
@@ -97,7 +98,7 @@ class Sampler:
         self._running = self._last_pass = None
         # Lightning copies a sampler's __dict__, so these stay in it, although properties answer for the ranks.
         vars(self).update(consumed_samples=count, data_parallel_rank=ranks.rank, data_parallel_size=ranks.size)
-        if not self._has_own_loop:  # Such a loop may seed its shuffle by the epoch that it was given.
+        if announce or not self._has_own_loop:  # Such a loop may write the count, and seed its shuffle by the epoch.
             vars(self).pop("epoch", None)
         if announce and ranks.rank == 0:
             logger.info(
@@ -218,7 +219,7 @@ class Sampler:
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
-        vars(self)["epoch"] = epoch
+        vars(self).update(epoch=epoch, _epoch_given_at=self.consumed_samples)
 
     def _found(self) -> Ranks:
         self._plan()

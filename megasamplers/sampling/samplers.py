@@ -71,13 +71,12 @@ class FixedSizeSampler(Sampler):
         if past and past.epoch_end != epoch_end:
             raise mismatch("how an epoch ends (drop_last and padding)", past.epoch_end, epoch_end)
 
-        if isinstance(size := self._original_size, int) and not past:
-            today = self._schedule(layout)._thresholds
-            if today[1:] and today[1][0] <= count and size != today[-1][1]:
-                raise SamplerConfigError(
-                    f"original_global_batch_size={size} doesn't say how the size changed before consumed_samples="
-                    f"{count}.\nLeave it out if the schedule is as it was, or give the old one, as in '0:{size}'."
-                )
+        size, (*earlier, (_, last)) = self._original_size, self._schedule(layout)._thresholds
+        if earlier and isinstance(size, int) and size != last:
+            raise SamplerConfigError(
+                f"original_global_batch_size={size} is unclear beside a schedule.\nWrite '0:{size}' if the run began "
+                "with that size and no schedule, or else give the schedule that it began with."
+            )
 
         cut = whole("total_samples", self.total_samples, 1) if epoch_end == "short" else None
         before = past.steps if past else Steps(cut=cut).continued(0, self._original_schedule(layout)._thresholds)

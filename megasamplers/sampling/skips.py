@@ -68,7 +68,7 @@ def _restarts(lists: Mapping[Any, Any]) -> list[list[tuple[int, int]]]:
 def _step_ranges(value: Any) -> list[tuple[int, int]]:
     if value is None:
         return []
-    if isinstance(value, str) and re.fullmatch(r"[\s-]*(\d{1,3}(,\d{3})+[\s-]*){1,2}", value):
+    if isinstance(value, str) and "[" not in value and re.search(r"(?<!\d)\d{1,3},\d{3}(?!\d)", value):
         raise SamplerConfigError(
             f"skip_steps={shown(value)} may be one number or several. Leave out the commas, or add brackets."
         )
@@ -84,7 +84,7 @@ def _ends(name: str, item: Any) -> Sequence[Any]:
     if isinstance(item, range) and item.step == 1 and item:
         return item
     ends = item.split("-") if isinstance(item, str) else listed(name, item) if _is_list(item) else []
-    if len(ends) != 2:
+    if len(ends) != 2 or isinstance(item, range):
         raise SamplerConfigError(f"{name} holds {shown(item)}, which is not a range like [100, 200] or 100-200.")
     return ends
 

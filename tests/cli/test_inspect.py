@@ -228,6 +228,18 @@ def test_state_that_two_kinds_of_sampler_could_have_saved_needs_its_config(ask, 
     assert "Give the config" in ask("check-resume", state, "--to", "data_parallel_size=3", code=2)
 
 
+@pytest.mark.parametrize(
+    ("config", "change"),
+    [
+        ({"name": "shuffled", "skip_steps": [2]}, "global_batch_size=24"),
+        ({"name": "sequential", "seed": None, "total_samples": 59, "data_parallel_size": 6}, "data_parallel_size=1"),
+    ],
+)
+def test_check_resume_needs_the_config_where_state_leaves_the_answer_open(config, change, ask, tmp_path):
+    state = state_after(3, RANDOM | {"data_parallel_size": 1} | config, tmp_path / "state.json")
+    assert "Give the config" in ask("check-resume", state, "--to", change, code=2)
+
+
 def test_state_with_steps_of_one_round_asks_what_another_layout_does_to_them(ask, tmp_path):
     state = state_after(2, RANDOM | {"data_parallel_size": 6}, tmp_path / "state.json")
     question = ["show", state, "data_parallel_size=2", "--step", 5]

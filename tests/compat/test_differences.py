@@ -85,6 +85,13 @@ def test_a_misaligned_count_is_an_error_unless_the_original_layout_is_given():
     assert sorted(flat(first)) == sorted(ms.BucketedOrder(24, 2).take(range(4, 10)))
 
 
+def test_a_seek_after_a_load_keeps_the_loaded_order():
+    earlier, later = Random(16, 8, 2, 0, 2), Random(16, 0, 2, 0, 1)
+    later.load_state_dict(earlier.state_dict())
+    later.consumed_samples = 4
+    assert flat(later) == earlier.order.take(range(4, 16)).tolist()
+
+
 def test_more_ranks_read_the_other_half_once():
     before = [Random(16, 0, 2, rank, 2) for rank in range(2)]
     seen = flat(batch for sampler in before for batch in take(sampler, 2))
@@ -136,7 +143,7 @@ def test_the_original_size_of_a_ramp_up_is_its_last_or_else_a_schedule():
 
     assert take(build(original_global_batch_size=16), 30) == take(build(original_data_parallel_size=2), 30)
     assert build(original_global_batch_size="0:4").state_dict()["steps"] == [[0, 4], [28, 16]]
-    with pytest.raises(ms.SamplerConfigError, match="original_global_batch_size=4 doesn't say"):
+    with pytest.raises(ms.SamplerConfigError, match="original_global_batch_size=4 is unclear"):
         build(original_global_batch_size=4)
 
 

@@ -35,18 +35,29 @@ def test_an_epoch_that_the_loop_keeps_survives_its_own_writes_to_the_count():
     assert passes(ms.BaseMegatronSampler) == passes(peers.nemo().BaseMegatronSampler)
 
 
-@pytest.mark.parametrize("base", [ms.BaseMegatronSampler, Random])
-def test_under_the_loader_a_loop_sees_what_it_was_given_and_what_it_wrote(base):
-    class Own(base):
-        passes = 0
+class Counting(ms.BaseMegatronSampler):
+    def __iter__(self):
+        yield from shuffle(self.epoch)[self.consumed_samples % 6 // 2 :]
+        self.epoch += 1
 
-        def __iter__(self):
-            yield from shuffle(self.epoch + 10 * self.passes)
-            self.passes += 1
 
-    sampler = Own(6, 0, 2, 0, 1)
+@pytest.mark.parametrize("workers", [0, 1])
+def test_under_the_loader_an_assigned_epoch_moves_on_with_the_position(workers):
+    sampler = Counting(6, 0, 2, 0, 1)
     sampler.epoch = 3
-    assert [batches_of(sampler) for _ in range(3)] == [shuffle(3), shuffle(13), shuffle(23)]
+    loader = ms.ResumableLoader(range(6), sampler, collate_fn=list, num_workers=workers)
+    assert next(iter(loader)) == shuffle(3)[0]
+    assert [list(loader) for _ in range(3)] == [shuffle(3)[1:], shuffle(4), shuffle(5)]
+    sampler.epoch = 40
+    assert list(loader) == shuffle(40)
+
+
+def test_a_loop_that_counts_epochs_from_0_resumes_from_state():
+    unbroken, resumed = Counting(6, 0, 2, 0, 1), Counting(6, 0, 2, 0, 1)
+    unbroken.epoch = resumed.epoch = 0
+    batches_of(unbroken)
+    resumed.load_state_dict(unbroken.state_dict())
+    assert batches_of(resumed) == batches_of(unbroken) == shuffle(1)
 
 
 def test_a_loop_that_may_not_know_of_skips_or_the_old_layout_warns():

@@ -46,9 +46,15 @@ def test_the_checkpoint_of_step_3_holds_and_is_named_after_24_samples(run):
     assert checkpoint["callbacks"]["SamplerCheckpoint"]["sampler"]["consumed_samples"] == 24
 
 
-def test_what_an_epoch_left_over_does_not_become_an_epoch_at_a_smaller_size(t, tmp_path):
+def test_a_run_that_drops_its_limit_goes_on_to_the_end_of_that_pass(t, tmp_path):
+    first = t.fit(t.Case(size=64, trainer={"max_epochs": 1, "limit_train_batches": 8}), tmp_path)
+    assert t.fit(t.Case(size=64), checkpoint=first.checkpoints[-1].path).steps == 8
+
+
+@pytest.mark.parametrize("limit", [1.0, 1000])
+def test_what_an_epoch_left_over_does_not_become_an_epoch_at_a_smaller_size(t, tmp_path, limit):
     first = t.fit(t.Case(trainer={"max_epochs": 1}), tmp_path / "first")  # 16 of 22 samples.
-    smaller = t.Case(trainer={"max_epochs": 3}, sampler={"global_batch_size": 4}, accumulate=2)
+    smaller = t.Case({"max_epochs": 3, "limit_train_batches": limit}, {"global_batch_size": 4}, accumulate=2)
     for number, checkpoint in enumerate(each for each in first.checkpoints if each.step == 2):
         resumed = t.fit(smaller, tmp_path / str(number), checkpoint.path)
         assert list(resumed.epochs.values()) == [1] * 7 + [2] * 5  # Up to 44 samples, and to 64.

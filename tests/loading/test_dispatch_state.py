@@ -225,6 +225,15 @@ def test_a_last_round_of_batches_that_differ_by_design_goes_whole(budget):
     assert run_ranks(2, main) == ([[[1] * 8], [[8]]] if budget else [[[1] * 2], [[1] * 6]])
 
 
+def test_a_short_round_that_goes_whole_reaches_every_rank_also_with_a_slice_fn():
+    def main(rank):
+        source = ResumableLoader(range(6), TokenBudgetSampler([4] * 6, max_tokens=8, shuffle=False, **ALONE))
+        loader = DispatchLoader(source, slice_fn=lambda batch, rows, **_: batch[rows])
+        return [loader.real_rows for _ in loader]
+
+    assert run_ranks(2, main) == [[2, 2], [2, 0]]
+
+
 def test_a_validation_loop_that_stops_early_sees_the_same_batches_each_time():
     evaluation = ResumableLoader(range(8), EvaluationSampler(8, micro_batch_size=2, global_batch_size=4, **ALONE))
     for source in (DataLoader(range(8), 2), list(DataLoader(range(8), 2)), evaluation):

@@ -199,6 +199,8 @@ def test_a_checkpoint_takes_later_skips_and_refuses_earlier_ones():
         ({"skip_steps": [[1, 2, 3]]}, "skip_steps holds"),
         ({"skip_steps": {"start": 5, "end": 9}}, "number of each restart"),
         ({"skip_steps": {5: 9}}, "number of each restart"),
+        ({"skip_steps": [range(3, 7, 2)]}, "not a range like"),
+        ({"skip_steps": "4,100, 5,200"}, "one number or several"),
         ({"skip_steps": "41,200"}, "one number or several"),
         ({"skip_steps": {1: [5]}, "skip_samples": [[0, 2]]}, r"stands for \[\[8, 10\]\]"),
         ({"skip_samples": [4, 8]}, "list of ranges"),
