@@ -92,6 +92,12 @@ def test_a_seek_after_a_load_keeps_the_loaded_order():
     assert flat(later) == earlier.order.take(range(4, 16)).tolist()
 
 
+@pytest.mark.parametrize("total", [16, 19], ids=["whole rounds", "a dropped tail"])
+def test_state_with_another_seed_is_refused(total):
+    with pytest.raises(ms.StateMismatchError, match="seed: 1 was saved, but it is 2"):
+        Random(total, 0, 2, 0, 2, seed=2).load_state_dict(Random(total, 8, 2, 0, 2, seed=1).state_dict())
+
+
 def test_more_ranks_read_the_other_half_once():
     before = [Random(16, 0, 2, rank, 2) for rank in range(2)]
     seen = flat(batch for sampler in before for batch in take(sampler, 2))
