@@ -68,7 +68,7 @@ def refuse_skip_steps(extras: dict[str, Any]) -> None:
     if extras.get("skip_steps") is not None:
         raise SamplerConfigError(
             "skip_steps would count rounds here, because this sampler isn't told the global batch size.\n"
-            "Give skip_samples=[[start, stop]] with the consumed_samples before and after the steps."
+            "Give skip_samples=[[start, stop]], with positions counted in the run without skips."
         )
 
 
