@@ -44,7 +44,7 @@ def originals(plan: Plan) -> list[dict[str, Any]]:
 
 def builder_for(plan: Plan, count: int, changes: dict[str, Any]) -> Builder:
     """Builds samplers like the one that saved `plan` at `count`, with `changes` and any further keywords applied."""
-    layout = plan.layout
+    layout, size = plan.layout, _size_from(plan, count)
     settings = {
         "micro_batch_size": layout.micro_batch_size,
         "data_parallel_rank": 0,
@@ -52,11 +52,14 @@ def builder_for(plan: Plan, count: int, changes: dict[str, Any]) -> Builder:
         "skip_samples": layers(plan.order)[0].ranges,
     }
     resized = any(changes.get(key, settings[key]) != settings[key] for key in _CHANGEABLE[:2])
-    if resized and _size_from(plan, count) is None and "global_batch_size" not in changes:
+    if resized and size is None and "global_batch_size" not in changes:
         raise SamplerConfigError(
             "The saved steps are one round each, and state doesn't say if they stay that size on another layout.\n"
             f"Add global_batch_size={layout.round} if the run sets that, or else global_batch_size=null."
         )
+
+    # Not at once: most commands never build, and trying one of the candidates imports torch.
+    find_writers = functools.cache(lambda: list(_writers(plan, count, size, settings)))
 
     def build(consumed_samples: int = 0, **keywords: Any) -> Sampler:
         given = changes | keywords
@@ -66,12 +69,10 @@ def builder_for(plan: Plan, count: int, changes: dict[str, Any]) -> Builder:
             )
         if "skip_steps" in given:  # As in a config, it lists the earlier skips too.
             given.setdefault("skip_samples", None)
-        writers = list(_writers(plan, count, settings))
-        samplers = [
-            one(consumed_samples=consumed_samples, **settings | given) for one in writers or [_any(plan, count)]
-        ]
+        writers = find_writers()
+        samplers = [one(consumed_samples=consumed_samples, **settings | given) for one in writers or [_any(plan, size)]]
         if consumed_samples:  # One at 0 is about to load the state, which settles the order. A bare count doesn't.
-            if _size_from(plan, count) is None and "global_batch_size" not in given:
+            if size is None and "global_batch_size" not in given:
                 kept = settings | given | {"global_batch_size": layout.round}
                 with contextlib.suppress(SamplerConfigError):
                     samplers += [one(consumed_samples=consumed_samples, **kept) for one in writers]
@@ -96,17 +97,17 @@ def _size_from(plan: Plan, count: int) -> BatchSchedule | None:
     return None if by_rounds else BatchSchedule([(0, first[1]), *later])
 
 
-def _any(plan: Plan, count: int) -> Builder:
+def _any(plan: Plan, size: BatchSchedule | None) -> Builder:
     layout = "strided" if plan.layout.strided else "contiguous"
     order = layers(plan.order)[0].order
-    return functools.partial(PretrainingSampler, order, layout=layout, global_batch_size=_size_from(plan, count))
+    return functools.partial(PretrainingSampler, order, layout=layout, global_batch_size=size)
 
 
-def _writers(plan: Plan, count: int, settings: dict[str, Any]) -> Iterator[Builder]:
+def _writers(plan: Plan, count: int, today: BatchSchedule | None, settings: dict[str, Any]) -> Iterator[Builder]:
     """State doesn't name a class. One of NVIDIA's may be the writer if the same beginning gives it that plan."""
     began = originals(plan)
     # The first size, changed by hand if at all; or a schedule.
-    histories = [(_size_from(plan, count), began[0] | {ORIGINALS[2]: f"0:{plan.steps.stages[0][1]}"})]
+    histories = [(today, began[0] | {ORIGINALS[2]: f"0:{plan.steps.stages[0][1]}"})]
     if plan.steps.stages[1:]:
         histories.append((BatchSchedule(plan.steps.stages), began[-1]))
     for candidate, (size, arguments) in itertools.product(_drop_ins(plan), histories):

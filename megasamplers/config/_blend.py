@@ -37,10 +37,10 @@ def blend_order(
     if total_samples not in (None, sum(counts)):
         raise SamplerConfigError(f"sizes add up to {sum(counts)}, but total_samples={total_samples}.")
 
-    names, first = _by_source("weights", counts if weights is None else weights, names, counts)
+    names, first = _by_source("weights", counts if weights is None else weights, names, len(counts))
     later = []
     for position, stage in changes.items() if isinstance(changes, Mapping) else pairs("changes", changes or ()):
-        names, values = _by_source(f"changes[{position}]", stage, names, counts)
+        names, values = _by_source(f"changes[{position}]", stage, names, len(counts))
         later.append((position, values))
 
     seeds = derive(whole("seed", seed, 0, 2**64 - 1), np.arange(len(counts))).tolist()  # Or equal sizes shuffle alike.
@@ -63,26 +63,24 @@ def sizes_of_concatenation(dataset: Any, configured: Any) -> Any:
     return configured
 
 
-def _by_source(key: str, given: Any, names: list[str] | None, sizes: list[int]) -> tuple[list[str] | None, list[Any]]:
+def _by_source(key: str, given: Any, names: list[str] | None, sources: int) -> tuple[list[str] | None, list[Any]]:
     """The sources' names, if anything so far has given them, and one weight for each source."""
     if isinstance(given, Mapping):
         labels, values = _distinct(key, given), list(given.values())
     else:
         items = listed(key, given)
         numeric = [_is_number(item) for item in items]
-        if len(items) == len(sizes) and all(numeric):
+        if len(items) == sources and all(numeric):
             return names, items
         if len(items) % 2 == 0 and all(numeric[::2]) and any(isinstance(item, str) for item in items[1::2]):
             labels, values = _distinct(key, items[1::2]), items[::2]
         else:
             raise SamplerConfigError(
-                f"{key}={shown(items)} must give each of the {len(sizes)} sources a weight, as [0.7, 0.3] or as "
+                f"{key}={shown(items)} must give each of the {sources} sources a weight, as [0.7, 0.3] or as "
                 "[0.7, web, 0.3, code]. To draw by size, leave weights out."
             )
-    if len(labels) != len(sizes):
-        raise SamplerConfigError(
-            f"{key} names {len(labels)} sources, but there are {len(sizes)}. Use 0 to leave one out."
-        )
+    if len(labels) != sources:
+        raise SamplerConfigError(f"{key} names {len(labels)} sources, but there are {sources}. Use 0 to leave one out.")
     names, by_name = names or labels, dict(zip(labels, values, strict=True))
     for label in sorted(by_name.keys() - {*names}):
         raise SamplerConfigError(f"{key} names {shown(label)}, which is not a source.{suggestion(label, names)}")

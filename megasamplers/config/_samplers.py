@@ -54,15 +54,12 @@ def sampler_from(settings: dict[str, Any], data: Any) -> Sampler:
     """`data` is the dataset, or only its size."""
     name = _name(settings)
     cls = _SAMPLERS.get(name, PretrainingSampler)
+    # Only Megatron-LM's configs have these two keys together. They carry data_sharding whatever the type is.
     if settings.get("data_sharding") is not None and settings.get("dataloader_type"):
-        # Only Megatron-LM's configs have these two keys together. They carry data_sharding whatever the type is.
         if name == "random":
-            cls = _megatron.MegatronPretrainingRandomSampler
-            fixed = {"drop_last": True, "pad_samples_to_global_batch_size": False}
-            for key, value in fixed.items():
-                if settings.get(key) is not None and flag(key, settings[key]) != value:
-                    raise SamplerConfigError(f"{key} must be {value} for Megatron-LM's cyclic sampler. Remove it.")
-        settings = settings | dict.fromkeys(fixed if name == "random" else ["data_sharding"])
+            cls, settings = _megatron.MegatronPretrainingRandomSampler, _without_epoch_end(settings)
+        else:
+            settings = settings | {"data_sharding": None}
     values = _checked_keys(name, cls, settings)
     _fill_from_data(name, values, data)
     _fold_schedule(values)
@@ -76,6 +73,15 @@ def sampler_from(settings: dict[str, Any], data: Any) -> Sampler:
     if total not in (None, sampler.total_samples):
         raise SamplerConfigError(f"lengths has {sampler.total_samples} entries, but total_samples={total}.")
     return sampler
+
+
+def _without_epoch_end(settings: dict[str, Any]) -> dict[str, Any]:
+    """Megatron-LM's cyclic sampler always drops the tail, so these keys may only say the same."""
+    fixed = {"drop_last": True, "pad_samples_to_global_batch_size": False}
+    for key, value in fixed.items():
+        if settings.get(key) is not None and flag(key, settings[key]) != value:
+            raise SamplerConfigError(f"{key} must be {value} for Megatron-LM's cyclic sampler. Remove it.")
+    return settings | dict.fromkeys(fixed)
 
 
 def _name(settings: dict[str, Any]) -> str:

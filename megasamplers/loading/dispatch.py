@@ -82,7 +82,8 @@ class DispatchLoader:
         def start_reading() -> list[_Status]:
             _check_loader(loader, self._size, self._replicate or flag("sharded", sharded))
             self._drop_last = flag("drop_last", getattr(loader, "drop_last", False) if drop_last is None else drop_last)
-            self._recut = not any(isinstance(one, TokenBudgetSampler) for one in samplers_of(loader))  # Over budget.
+            # Cutting a token budget's batches anew could take one over the budget.
+            self._recut = not any(isinstance(one, TokenBudgetSampler) for one in samplers_of(loader))
             self._reader = Reader(
                 loader,
                 self._per_round,

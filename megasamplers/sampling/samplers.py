@@ -71,8 +71,8 @@ class FixedSizeSampler(Sampler):
         if past and past.epoch_end != epoch_end:
             raise mismatch("how an epoch ends (drop_last and padding)", past.epoch_end, epoch_end)
 
-        size, (*earlier, (_, last)) = self._original_size, self._schedule(layout)._thresholds
-        if earlier and isinstance(size, int) and size != last:
+        size, thresholds = self._original_size, self._schedule(layout)._thresholds
+        if len(thresholds) > 1 and isinstance(size, int) and size != thresholds[-1][1]:
             raise SamplerConfigError(
                 f"original_global_batch_size={size} is unclear beside a schedule.\nWrite '0:{size}' if the run began "
                 "with that size and no schedule, or else give the schedule that it began with."
@@ -80,7 +80,7 @@ class FixedSizeSampler(Sampler):
 
         cut = whole("total_samples", self.total_samples, 1) if epoch_end == "short" else None
         before = past.steps if past else Steps(cut=cut).continued(0, self._original_schedule(layout)._thresholds)
-        steps = Steps(before.stages, cut).continued(count, self._schedule(layout)._thresholds)
+        steps = Steps(before.stages, cut).continued(count, thresholds)
         # Sizes in the past need not suit today's layout. A sampler at 0 may be about to load state that puts the
         # early sizes of a ramp-up in the past, so those wait for its first pass.
         layout.check_steps(steps, count if count or past else steps.stages[-1][0])
