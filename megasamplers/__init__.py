@@ -22,7 +22,7 @@ _HOMES = {
     "datasets.synthetic": ["SyntheticDataset"],
     "loading.loader": ["ResumableLoader"],
     "loading.dispatch": ["DispatchLoader"],
-    "compat._nemo": [
+    "compat.nemo": [
         "BaseMegatronSampler",
         "MegatronPretrainingSampler",
         "MegatronCorePretrainingSampler",
@@ -51,14 +51,14 @@ def __dir__() -> list[str]:
 
 
 if TYPE_CHECKING:  # The same names, for type checkers and editors.
-    from megasamplers.compat._nemo import BaseMegatronBatchSampler as BaseMegatronBatchSampler
-    from megasamplers.compat._nemo import BaseMegatronSampler as BaseMegatronSampler
-    from megasamplers.compat._nemo import MegatronCorePretrainingSampler as MegatronCorePretrainingSampler
-    from megasamplers.compat._nemo import MegatronPretrainingBatchSampler as MegatronPretrainingBatchSampler
-    from megasamplers.compat._nemo import MegatronPretrainingRandomBatchSampler as MegatronPretrainingRandomBatchSampler
-    from megasamplers.compat._nemo import MegatronPretrainingRandomSampler as MegatronPretrainingRandomSampler
-    from megasamplers.compat._nemo import MegatronPretrainingSampler as MegatronPretrainingSampler
-    from megasamplers.compat._nemo import (
+    from megasamplers.compat.nemo import BaseMegatronBatchSampler as BaseMegatronBatchSampler
+    from megasamplers.compat.nemo import BaseMegatronSampler as BaseMegatronSampler
+    from megasamplers.compat.nemo import MegatronCorePretrainingSampler as MegatronCorePretrainingSampler
+    from megasamplers.compat.nemo import MegatronPretrainingBatchSampler as MegatronPretrainingBatchSampler
+    from megasamplers.compat.nemo import MegatronPretrainingRandomBatchSampler as MegatronPretrainingRandomBatchSampler
+    from megasamplers.compat.nemo import MegatronPretrainingRandomSampler as MegatronPretrainingRandomSampler
+    from megasamplers.compat.nemo import MegatronPretrainingSampler as MegatronPretrainingSampler
+    from megasamplers.compat.nemo import (
         MegatronVisionPretrainingRandomSampler as MegatronVisionPretrainingRandomSampler,
     )
     from megasamplers.config import build_dataloader as build_dataloader

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import megasamplers as ms
-from megasamplers.config._samplers import LOADER_KEYS, NAMES, keys_of
+from megasamplers.config.samplers import LOADER_KEYS, NAMES, keys_of
 from tests.support.peers import ROOT
 from tests.support.run_page import blocks
 

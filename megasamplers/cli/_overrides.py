@@ -7,7 +7,7 @@ from typing import Any
 
 from megasamplers._files import parse_tree
 from megasamplers._values import shown
-from megasamplers.config._settings import flat_settings, plain_key, replaced_by
+from megasamplers.config.settings import flat_settings, plain_key, replaced_by
 from megasamplers.errors import SamplerConfigError
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from megasamplers._values import suggestion
-from megasamplers.compat import _megatron, _nemo
+from megasamplers.compat import megatron, nemo
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import Order
 from megasamplers.orders.fitted import FittedOrder
@@ -125,19 +125,19 @@ def _drop_ins(plan: Plan) -> Iterator[Builder]:
     ending["pad_samples_to_global_batch_size"] = plan.epoch_end == "padded"
     seed = getattr(core, "seed", 0)
     if core._kind == "sequential":
-        yield functools.partial(_nemo.MegatronPretrainingSampler, **ending)
-        yield functools.partial(_nemo.MegatronPretrainingBatchSampler, **ending)
+        yield functools.partial(nemo.MegatronPretrainingSampler, **ending)
+        yield functools.partial(nemo.MegatronPretrainingBatchSampler, **ending)
     elif core._kind == "bucketed":
-        yield functools.partial(_nemo.MegatronPretrainingRandomSampler, **ending, seed=seed)
-        yield functools.partial(_nemo.MegatronPretrainingRandomBatchSampler, **ending, seed=seed)
+        yield functools.partial(nemo.MegatronPretrainingRandomSampler, **ending, seed=seed)
+        yield functools.partial(nemo.MegatronPretrainingRandomBatchSampler, **ending, seed=seed)
     elif core._kind == "randperm" and plan.layout.whole_steps:
         from megasamplers.compat import bridge  # It imports torch.
 
         yield functools.partial(bridge.MegatronPretrainingBatchSampler, **ending, seed=seed)
     elif core._kind == "randperm":
         yield functools.partial(
-            _megatron.MegatronPretrainingRandomSampler, None, **sized, data_sharding=False, seed=seed
+            megatron.MegatronPretrainingRandomSampler, None, **sized, data_sharding=False, seed=seed
         )
         yield functools.partial(
-            _nemo.MegatronVisionPretrainingRandomSampler, None, **ending, data_sharding=False, seed=seed
+            nemo.MegatronVisionPretrainingRandomSampler, None, **ending, data_sharding=False, seed=seed
         )

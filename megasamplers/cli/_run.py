@@ -15,7 +15,7 @@ from megasamplers.cli._checkpoint import is_checkpoint, read_checkpoint, states_
 from megasamplers.cli._overrides import with_overrides
 from megasamplers.cli._rebuild import builder_for
 from megasamplers.config import build_sampler
-from megasamplers.config._settings import flat_settings
+from megasamplers.config.settings import flat_settings
 from megasamplers.errors import SamplerConfigError
 from megasamplers.sampling.engine import Sampler
 from megasamplers.sampling.plan import Plan

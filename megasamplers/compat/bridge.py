@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from megasamplers._values import choice, flag, whole
-from megasamplers.compat._dropin import DropIn
-from megasamplers.compat._megatron import (
+from megasamplers.compat.dropin import DropIn
+from megasamplers.compat.megatron import (
     MegatronPretrainingRandomSampler,
     MegatronPretrainingSampler,
     loader_for,

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from megasamplers._values import MAX_GLOBAL_BATCH, flag, number, optional_whole, shown, suggestion, whole
-from megasamplers.datasets._spec import check_memory, load_tree
+from megasamplers.datasets.spec import check_memory, load_tree
 from megasamplers.datasets.synthetic import SyntheticDataset
 from megasamplers.errors import SamplerConfigError
 

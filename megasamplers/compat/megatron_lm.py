@@ -13,8 +13,8 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from megasamplers._values import choice, flag, suggestion
-from megasamplers.compat._dropin import EXTRAS, DropIn, SequentialDropIn
-from megasamplers.compat._megatron import (
+from megasamplers.compat.dropin import EXTRAS, DropIn, SequentialDropIn
+from megasamplers.compat.megatron import (
     MegatronPretrainingRandomSampler,
     MegatronPretrainingSampler,
     loader_for,

@@ -7,9 +7,9 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from megasamplers._values import choice, flag
-from megasamplers.compat import _nemo
-from megasamplers.compat._dropin import DropIn
-from megasamplers.compat._megatron import loader_for, refuse_skip_steps
+from megasamplers.compat import nemo
+from megasamplers.compat.dropin import DropIn
+from megasamplers.compat.megatron import loader_for, refuse_skip_steps
 from megasamplers.errors import SamplerConfigError
 
 __all__ = [
@@ -20,7 +20,7 @@ __all__ = [
 ]
 
 
-class BaseMegatronSampler(_nemo.BaseMegatronSampler):
+class BaseMegatronSampler(nemo.BaseMegatronSampler):
     """Its `len()` is a whole epoch wherever it stands, because Lightning subtracts its own progress from it."""
 
     def __len__(self) -> int:
@@ -28,7 +28,7 @@ class BaseMegatronSampler(_nemo.BaseMegatronSampler):
         return plan.count_batches(0, plan.pass_stop(0))
 
 
-class MegatronPretrainingSampler(_nemo.MegatronPretrainingSampler, BaseMegatronSampler):
+class MegatronPretrainingSampler(nemo.MegatronPretrainingSampler, BaseMegatronSampler):
     """NeMo's sequential sampler, with the whole-epoch `len()`. It refuses a bare count past the dataset's end."""
 
     def _start(self, count: int, rank: int | None, size: int | None, group: Any) -> None:
@@ -36,7 +36,7 @@ class MegatronPretrainingSampler(_nemo.MegatronPretrainingSampler, BaseMegatronS
         self._require_samples_left()
 
 
-class MegatronPretrainingRandomSampler(_nemo.MegatronPretrainingRandomSampler, BaseMegatronSampler):
+class MegatronPretrainingRandomSampler(nemo.MegatronPretrainingRandomSampler, BaseMegatronSampler):
     """NeMo's random sampler."""
 
     __len__ = DropIn.__len__
@@ -72,7 +72,7 @@ def add_megatron_sampler(
         sampler = MegatronPretrainingRandomSampler(*sizes, *ranks, drop_last, **extras)
     else:
         pad = not flag("drop_last", drop_last)
-        sampler = _nemo.MegatronPretrainingBatchSampler(*sizes, global_batch_size, *ranks, drop_last, pad, **extras)
+        sampler = nemo.MegatronPretrainingBatchSampler(*sizes, global_batch_size, *ranks, drop_last, pad, **extras)
 
     copied = ("num_workers", "pin_memory", "persistent_workers", "collate_fn")
     options = {name: getattr(dataloader, name) for name in copied}

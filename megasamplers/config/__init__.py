@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from megasamplers._values import choice, flag, number, optional_whole, whole
-from megasamplers.config._samplers import LOADER_KEYS, sampler_from
-from megasamplers.config._settings import flat_settings
+from megasamplers.config.samplers import LOADER_KEYS, sampler_from
+from megasamplers.config.settings import flat_settings
 from megasamplers.errors import SamplerConfigError
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import Dataset
 
 from megasamplers._values import MAX_SAMPLES, optional_whole, whole
-from megasamplers.datasets._spec import Leaf, map_leaves, parse_spec
+from megasamplers.datasets.spec import Leaf, map_leaves, parse_spec
 
 __all__ = ["SyntheticDataset"]
 

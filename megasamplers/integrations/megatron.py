@@ -8,7 +8,7 @@ from typing import Any
 
 from megasamplers._values import shown
 from megasamplers.errors import SamplerConfigError
-from megasamplers.loading._calculator import check_sizes, check_updated, live_calculator
+from megasamplers.loading.calculator import check_sizes, check_updated, live_calculator
 from megasamplers.loading.loader import ResumableLoader, _check_no_rank_starves
 from megasamplers.sampling.passes import Span
 from megasamplers.sampling.state import write_state

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 
 from megasamplers._values import shown
 from megasamplers.errors import SamplerConfigError
-from megasamplers.loading._calculator import checked_steps
 from megasamplers.loading._fetching import Feed, Fetched, Fetcher, requests, start_worker
+from megasamplers.loading.calculator import checked_steps
 from megasamplers.loading.global_batch import GlobalBatch, split
 from megasamplers.sampling.engine import Sampler
 from megasamplers.sampling.passes import Span

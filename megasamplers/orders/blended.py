@@ -12,8 +12,8 @@ import numpy as np
 
 from megasamplers._values import listed, number, pairs, shown, whole
 from megasamplers.errors import SamplerConfigError, StateMismatchError
-from megasamplers.orders._mix import Mix
 from megasamplers.orders.base import Order, groups, mismatch
+from megasamplers.orders.mix import Mix
 from megasamplers.orders.skipping import SkippingOrder
 
 MAX_SOURCES = 100_000

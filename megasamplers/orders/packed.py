@@ -10,8 +10,8 @@ import numpy as np
 from megasamplers import kernels
 from megasamplers._values import choice, flag, optional_whole, shown, whole
 from megasamplers.errors import SamplerConfigError
-from megasamplers.orders._keyed import derive
 from megasamplers.orders.base import Order, groups, split_epochs
+from megasamplers.orders.keyed import derive
 from megasamplers.orders.shuffled import ShuffledOrder
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from megasamplers._values import whole
-from megasamplers.orders._keyed import derive, permute
 from megasamplers.orders.base import Order, split_epochs
+from megasamplers.orders.keyed import derive, permute
 
 _PIECE = 2**15  # Positions worked on at once: few enough for the temporaries to stay in the processor's cache.
 

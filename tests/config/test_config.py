@@ -17,7 +17,7 @@ from torch.utils.data import ConcatDataset
 import megasamplers as ms
 from megasamplers.compat import megatron_lm
 from megasamplers.config import schemas
-from megasamplers.config._samplers import LOADER_KEYS, NAMES, keys_of
+from megasamplers.config.samplers import LOADER_KEYS, NAMES, keys_of
 from tests.support.samplers import take
 
 SIZES = {"micro_batch_size": 2, "global_batch_size": 8, "data_parallel_rank": 1, "data_parallel_size": 2}

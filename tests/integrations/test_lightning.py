@@ -209,7 +209,7 @@ def test_a_checkpoint_saved_without_the_callback_resumes_from_the_loaders_state(
 
 def test_a_count_that_float32_rounded_is_restored_and_one_that_disagrees_is_reported(t):
     from megasamplers import build_sampler
-    from megasamplers.integrations._lightning_saved import read_older
+    from megasamplers.integrations.lightning.saved import read_older
 
     sampler, steps = build_sampler(IN_ORDER, 2**30, micro_batch_size=3), 2**24 + 1
     read_older({"global_step": steps}, [], "consumed_samples=50331652.0.ckpt").move(sampler, True)

@@ -14,7 +14,7 @@ import pytest
 import megasamplers as ms
 from megasamplers import kernels
 from megasamplers.kernels import twin
-from megasamplers.orders import _keyed, shuffled
+from megasamplers.orders import keyed, shuffled
 
 LIMIT = 5
 COUNT = 2**16
@@ -137,7 +137,7 @@ def test_these_tests_reject_a_round_function_whose_low_bits_never_mix(monkeypatc
 
 
 def test_these_tests_reject_keys_made_by_adding_seed_and_epoch(monkeypatch):
-    monkeypatch.setattr(shuffled, "derive", lambda seed, epochs: _keyed.derive(0, seed + epochs))
+    monkeypatch.setattr(shuffled, "derive", lambda seed, epochs: keyed.derive(0, seed + epochs))
     assert kinship(2**20)[0] > LIMIT
 
 

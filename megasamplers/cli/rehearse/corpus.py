@@ -119,7 +119,7 @@ def _synthetic_spec(given: str | None, seq_length: int) -> Any:
         args = {"size": [seq_length + 1], "high": 256, "dtype": "uint8"}
         return {"tensor_factory": "randint", "args": args} if flag("data.synthetic", given) else None
 
-    from megasamplers.datasets._spec import load_tree, parse_spec
+    from megasamplers.datasets.spec import load_tree, parse_spec
 
     spec = load_tree("data.synthetic", given)
     parse_spec("data.synthetic", spec)  # Only so that an error names the setting.

@@ -12,7 +12,7 @@ from megasamplers.cli.rehearse.corpus import Corpus, read_corpus
 from megasamplers.cli.rehearse.job import Job
 from megasamplers.cli.rehearse.settings import Settings
 from megasamplers.config import build_dataloader
-from megasamplers.config._blend import _is_number
+from megasamplers.config.blend import _is_number
 from megasamplers.errors import SamplerConfigError
 from megasamplers.loading.loader import ResumableLoader
 from megasamplers.sampling.plan import Plan

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from megasamplers._values import choice, flag, listed, shown, suggestion, whole
-from megasamplers.compat import _megatron, _nemo
-from megasamplers.compat._dropin import EXTRAS, DropIn
-from megasamplers.config._blend import blend_order, sizes_of_concatenation
+from megasamplers.compat import megatron, nemo
+from megasamplers.compat.dropin import EXTRAS, DropIn
+from megasamplers.config.blend import blend_order, sizes_of_concatenation
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import Order, ShuffledOrder
 from megasamplers.sampling.engine import Sampler
@@ -22,11 +22,11 @@ from megasamplers.sampling.token_budget import TokenBudgetSampler
 
 # A name stands for a sampler, or for an order that a PretrainingSampler walks.
 _SAMPLERS: dict[str, type[Sampler]] = {
-    "sequential": _nemo.MegatronPretrainingSampler,
-    "random": _nemo.MegatronPretrainingRandomSampler,
-    "vision": _nemo.MegatronVisionPretrainingRandomSampler,
-    "batch": _nemo.MegatronPretrainingBatchSampler,
-    "random_batch": _nemo.MegatronPretrainingRandomBatchSampler,
+    "sequential": nemo.MegatronPretrainingSampler,
+    "random": nemo.MegatronPretrainingRandomSampler,
+    "vision": nemo.MegatronVisionPretrainingRandomSampler,
+    "batch": nemo.MegatronPretrainingBatchSampler,
+    "random_batch": nemo.MegatronPretrainingRandomBatchSampler,
     "evaluation": EvaluationSampler,
     "token_budget": TokenBudgetSampler,
 }
@@ -57,7 +57,7 @@ def sampler_from(settings: dict[str, Any], data: Any) -> Sampler:
     # Only Megatron-LM's configs have these two keys together. They carry data_sharding whatever the type is.
     if settings.get("data_sharding") is not None and settings.get("dataloader_type"):
         if name == "random":
-            cls, settings = _megatron.MegatronPretrainingRandomSampler, _without_epoch_end(settings)
+            cls, settings = megatron.MegatronPretrainingRandomSampler, _without_epoch_end(settings)
         else:
             settings = settings | {"data_sharding": None}
     values = _checked_keys(name, cls, settings)

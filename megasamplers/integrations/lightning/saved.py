@@ -13,7 +13,7 @@ import numpy as np
 
 from megasamplers._values import choice, listed, shown, whole
 from megasamplers.errors import SamplerConfigError, StateMismatchError
-from megasamplers.integrations._lightning_setup import epoch_lengths
+from megasamplers.integrations.lightning.setup import epoch_lengths
 from megasamplers.sampling.engine import Sampler
 from megasamplers.sampling.state import read_count
 

@@ -1,10 +1,10 @@
-"""The samplers that Megatron-LM and Megatron Bridge have in common. `**extras` are those in `_dropin.EXTRAS`."""
+"""The samplers that Megatron-LM and Megatron Bridge have in common. `**extras` are those in `dropin.EXTRAS`."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from megasamplers.compat._dropin import DropIn, RandomDropIn, SequentialDropIn
+from megasamplers.compat.dropin import DropIn, RandomDropIn, SequentialDropIn
 from megasamplers.errors import SamplerConfigError
 from megasamplers.sampling.layout import Layout
 

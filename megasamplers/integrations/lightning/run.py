@@ -8,9 +8,9 @@ import math
 from typing import Any, NamedTuple
 
 from megasamplers.errors import SamplerConfigError
-from megasamplers.integrations._lightning_loop import FitLoop
-from megasamplers.integrations._lightning_saved import AFTER_EPOCH, AFTER_STEP, Saved
-from megasamplers.integrations._lightning_setup import accumulation_error, epoch_lengths, final_loads, training_loader
+from megasamplers.integrations.lightning.loop import FitLoop
+from megasamplers.integrations.lightning.saved import AFTER_EPOCH, AFTER_STEP, Saved
+from megasamplers.integrations.lightning.setup import accumulation_error, epoch_lengths, final_loads, training_loader
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.state import write_state
 

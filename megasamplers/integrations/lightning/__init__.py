@@ -9,10 +9,10 @@ import torch
 
 from megasamplers._values import flag
 from megasamplers.errors import SamplerConfigError
-from megasamplers.integrations._lightning_loop import splits_by_rank, take_over_checkpoint, watch_loaders
-from megasamplers.integrations._lightning_run import Run
-from megasamplers.integrations._lightning_saved import Saved, read_older, read_own
-from megasamplers.integrations._lightning_setup import check_ranks
+from megasamplers.integrations.lightning.loop import splits_by_rank, take_over_checkpoint, watch_loaders
+from megasamplers.integrations.lightning.run import Run
+from megasamplers.integrations.lightning.saved import Saved, read_older, read_own
+from megasamplers.integrations.lightning.setup import check_ranks
 from megasamplers.loading.loader import ResumableLoader
 
 try:

@@ -12,14 +12,14 @@ from omegaconf import OmegaConf, open_dict
 
 from megasamplers.config import build_dataloader
 from megasamplers.errors import SamplerConfigError
-from megasamplers.integrations._lightning_setup import epoch_lengths
-from megasamplers.integrations._nemo_config import loader_settings
+from megasamplers.integrations.nemo.config import loader_settings
 from megasamplers.loading.loader import ResumableLoader
 
 try:
     import nemo
 
     from megasamplers.integrations.lightning import SamplerCheckpoint
+    from megasamplers.integrations.lightning.setup import epoch_lengths
 except ImportError as error:
     raise ImportError(
         'megasamplers.integrations.nemo needs NeMo. Install the extra "nemo": pip install ".[nemo]"'
@@ -29,7 +29,7 @@ _IS_NEMO_2 = nemo.__version__.startswith("2.")
 
 __all__ = ["SamplerDataMixin"]
 if _IS_NEMO_2:
-    __all__ += ["MegatronDataSampler"]  # noqa: F822  It comes from __getattr__.
+    __all__ += ["MegatronDataSampler"]
 
 
 class SamplerDataMixin(abc.ABC):
@@ -135,6 +135,6 @@ def __getattr__(name: str) -> Any:
             f"MegatronDataSampler extends a class of NeMo 2, which NeMo {nemo.__version__} lacks. Use "
             'SamplerDataMixin, or install the extra "nemo" with NeMo 2: pip install ".[nemo,megatron]" "nemo_toolkit<3"'
         )
-    from megasamplers.integrations._nemo2 import MegatronDataSampler
+    from megasamplers.integrations.nemo.data_sampler import MegatronDataSampler
 
     return MegatronDataSampler

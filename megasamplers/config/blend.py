@@ -12,8 +12,8 @@ import numpy as np
 from megasamplers._values import choice, listed, number, pairs, shown, suggestion, whole
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import BlendedOrder, Order, SequentialOrder, ShuffledOrder
-from megasamplers.orders._keyed import derive
 from megasamplers.orders.blended import MAX_SOURCES
+from megasamplers.orders.keyed import derive
 
 
 def blend_order(

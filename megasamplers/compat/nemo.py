@@ -1,4 +1,4 @@
-"""NeMo's samplers, with NeMo's signatures. `**extras` are the keywords in `_dropin.EXTRAS`."""
+"""NeMo's samplers, with NeMo's signatures. `**extras` are the keywords in `dropin.EXTRAS`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from megasamplers.compat._dropin import RandomDropIn, SequentialDropIn
+from megasamplers.compat.dropin import RandomDropIn, SequentialDropIn
 from megasamplers.sampling.engine import derived
 from megasamplers.sampling.layout import Layout
 from megasamplers.sampling.plan import Batches, Plan

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from megasamplers._values import flag, shown
-from megasamplers.config._samplers import _name, keys_of
-from megasamplers.config._settings import flat_settings
+from megasamplers.config.samplers import _name, keys_of
+from megasamplers.config.settings import flat_settings
 from megasamplers.errors import SamplerConfigError
 from megasamplers.sampling.samplers import ORIGINALS
 

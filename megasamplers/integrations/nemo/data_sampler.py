@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader
 from megasamplers.compat.nemo2 import add_megatron_sampler
 from megasamplers.config import build_dataloader
 from megasamplers.errors import SamplerConfigError
-from megasamplers.integrations._nemo_config import loader_settings
 from megasamplers.integrations.lightning import SamplerCheckpoint
+from megasamplers.integrations.nemo.config import loader_settings
 from megasamplers.loading.loader import ResumableLoader
 from megasamplers.sampling.engine import Sampler
 
