@@ -1,14 +1,18 @@
-"""Hydra-style overrides on a config file, without the time that it takes to start Hydra."""
+"""KEY=VALUE as every command reads it: Hydra's overrides, mostly without the time that it takes to start Hydra."""
 
 from __future__ import annotations
 
+import contextlib
 import re
 from typing import Any
 
 from megasamplers._files import parse_tree
-from megasamplers._values import shown
+from megasamplers._values import shown, whole
 from megasamplers.config.settings import flat_settings, plain_key, replaced_by
 from megasamplers.errors import SamplerConfigError
+
+# What YAML reads in another way: functions, escapes, ${...} in a mapping, and words in a list (`no` is a language).
+_HYDRAS_OWN = re.compile(r"\(|\\[ ,]|^\{.*\$\{|^\[.*([^\d\s,.\[\]]|(?<![\d.])0\d)")
 
 
 def with_overrides(tree: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
@@ -21,10 +25,7 @@ def with_overrides(tree: dict[str, Any], overrides: list[str]) -> dict[str, Any]
     if chosen or isinstance(tree.get("sampler"), dict):
         settings = tree["sampler"] = chosen | (tree["sampler"] if isinstance(tree.get("sampler"), dict) else {})
     for override in overrides:
-        path, equals, text = override.partition("=")
-        if not equals:
-            raise SamplerConfigError(f"{shown(override)} must be KEY=VALUE.")
-        path = path.strip().lstrip("+")
+        path, text = split_override(override)
         *parents, key = ("name" if path == "sampler" else path.removeprefix("sampler.")).split(".")
         # A path into another node of the file, such as model.micro_batch_size, is there to be interpolated.
         node = tree if parents and parents[0] in tree and not path.startswith("sampler.") else settings
@@ -36,13 +37,31 @@ def with_overrides(tree: dict[str, Any], overrides: list[str]) -> dict[str, Any]
         if node is settings:
             for spelling in [spelling for spelling in node if plain_key(spelling) in replaced_by(plain_key(key))]:
                 del node[spelling]
-        node[key] = _value(path, text.strip())
+        node[key] = override_value(path, text)
     return flat_settings(_resolved(tree, nested=settings is not tree) if "${" in str(settings) else settings, {})
 
 
-def _value(key: str, text: str) -> Any:
-    if text.startswith("{"):
-        text = re.sub(r":(?=\S)", ": ", text)  # Hydra's {12:[2,1]} isn't YAML without the space.
+def split_override(override: str, example: str = "seed=7") -> tuple[str, str]:
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise SamplerConfigError(f"{shown(override)} is not an override. Write KEY=VALUE, as in {example}.")
+    return key.strip().lstrip("+"), text.strip()
+
+
+def override_value(key: str, text: str) -> Any:
+    with contextlib.suppress(SamplerConfigError):
+        return whole(key, text, -(2**64), 2**64)  # To YAML and to Hydra, 1e3 is no integer.
+    if _HYDRAS_OWN.search(text):
+        from hydra.core.override_parser.overrides_parser import OverridesParser
+        from hydra.errors import HydraException
+
+        with contextlib.suppress(HydraException, RecursionError):
+            if not (parsed := OverridesParser.create().parse_overrides([f"key={text}"])[0]).is_sweep_override():
+                return parsed.value()
+    if text.startswith("{"):  # Hydra's {12:[2,1]} isn't YAML without the space.
+        text = re.sub(r":(?=\S)", ": ", text)
+    elif re.match(r"0\s*:\s+\d", text) or text.count("[") != text.count("]"):
+        return text  # A schedule. Or a broken list, for which whatever reads it has a clearer error than YAML's.
     return parse_tree(text, f"The value of {key}")
 
 

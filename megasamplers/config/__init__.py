@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from megasamplers._values import choice, flag, number, optional_whole, whole
-from megasamplers.config.samplers import LOADER_KEYS, sampler_from
+from megasamplers.config.keys import LOADER_KEYS
+from megasamplers.config.samplers import sampler_from
 from megasamplers.config.settings import flat_settings
 from megasamplers.errors import SamplerConfigError
 

@@ -1,4 +1,4 @@
-"""Which sampler each name stands for, and which keys it takes."""
+"""From a flat config to the sampler that it names."""
 
 from __future__ import annotations
 
@@ -10,66 +10,37 @@ from typing import Any
 import numpy as np
 
 from megasamplers._values import choice, flag, listed, shown, suggestion, whole
-from megasamplers.compat import megatron, nemo
-from megasamplers.compat.dropin import EXTRAS, DropIn
-from megasamplers.config.blend import blend_order, sizes_of_concatenation
+from megasamplers.config.blend import sizes_of_concatenation
+from megasamplers.config.keys import CYCLIC, LOADER_KEYS, NAMES, REQUIRED, Keys
 from megasamplers.errors import SamplerConfigError
-from megasamplers.orders import Order, ShuffledOrder
-from megasamplers.sampling.engine import Sampler
-from megasamplers.sampling.samplers import EvaluationSampler, PretrainingSampler
 from megasamplers.sampling.schedule import BatchSchedule, ramped
-from megasamplers.sampling.token_budget import TokenBudgetSampler
 
-# A name stands for a sampler, or for an order that a PretrainingSampler walks.
-_SAMPLERS: dict[str, type[Sampler]] = {
-    "sequential": nemo.MegatronPretrainingSampler,
-    "random": nemo.MegatronPretrainingRandomSampler,
-    "vision": nemo.MegatronVisionPretrainingRandomSampler,
-    "batch": nemo.MegatronPretrainingBatchSampler,
-    "random_batch": nemo.MegatronPretrainingRandomBatchSampler,
-    "evaluation": EvaluationSampler,
-    "token_budget": TokenBudgetSampler,
-}
-_ORDERS: dict[str, Callable[..., Order]] = {"shuffled": ShuffledOrder, "blend": blend_order}
-NAMES = (*_SAMPLERS, *_ORDERS)
 _DATALOADER_TYPES = {"single": "sequential", "cyclic": "random", "batch": "batch"}
-
 _SCHEDULE_KEYS = ("rampup_batch_size", "step_batch_size_schedule", "seq_length")
-LOADER_KEYS = (
-    *("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout"),
-    *("collate_fn", "worker_init_fn", "generator", "in_order", "pin_memory_device"),
-)
-# NVIDIA's constructors have no defaults for these.
-_DEFAULTS = {
-    "consumed_samples": 0,
-    "data_parallel_rank": None,
-    "data_parallel_size": None,
-    "drop_last": True,
-    "data_sharding": True,
-    "dataset": None,
-}
+_LOOKED_UP = ("data_parallel_rank", "data_parallel_size", "dataset")  # NVIDIA's constructors need an explicit None.
 
 
-def sampler_from(settings: dict[str, Any], data: Any) -> Sampler:
+def sampler_from(settings: dict[str, Any], data: Any) -> Any:
     """`data` is the dataset, or only its size."""
-    name = _name(settings)
-    cls = _SAMPLERS.get(name, PretrainingSampler)
+    name = name_in(settings)
+    kind = NAMES[name]
     # Only Megatron-LM's configs have these two keys together. They carry data_sharding whatever the type is.
     if settings.get("data_sharding") is not None and settings.get("dataloader_type"):
         if name == "random":
-            cls, settings = megatron.MegatronPretrainingRandomSampler, _without_epoch_end(settings)
+            kind, settings = CYCLIC, _without_epoch_end(settings)
         else:
             settings = settings | {"data_sharding": None}
-    values = _checked_keys(name, cls, settings)
+    values = {key: value for key, (_, value) in kind.keys.items() if value not in (None, REQUIRED) or key in _LOOKED_UP}
+    if "dataset" in kind.keys and _is_dataset(data):
+        values["dataset"] = data
+    values |= _checked_keys(name, kind.keys, settings)
     _fill_from_data(name, values, data)
     _fold_schedule(values)
-    order = {}
-    if name in _ORDERS:
-        order["order"] = _call(name, _ORDERS[name], {key: values.pop(key) for key in _keys(_ORDERS[name]) & {*values}})
-    if "dataset" in _keys(cls) and _is_dataset(data):
-        values.setdefault("dataset", data)
+    if kind.order:
+        own = {key: values.pop(key) for key in inspect.signature(kind.order).parameters if key in values}
+        values["order"] = _call(name, kind.order, own)
     total = values.pop("total_samples", None) if name == "token_budget" else None
-    sampler = _call(name, cls, {key: _DEFAULTS[key] for key in _keys(cls) & {*_DEFAULTS}} | values | order)
+    sampler = _call(name, kind.sampler, values)
     if total not in (None, sampler.total_samples):
         raise SamplerConfigError(f"lengths has {sampler.total_samples} entries, but total_samples={total}.")
     return sampler
@@ -84,7 +55,7 @@ def _without_epoch_end(settings: dict[str, Any]) -> dict[str, Any]:
     return settings | dict.fromkeys(fixed)
 
 
-def _name(settings: dict[str, Any]) -> str:
+def name_in(settings: dict[str, Any]) -> str:
     names = []
     if settings.get("name") is not None:
         names.append(choice("name", settings["name"], NAMES))
@@ -102,24 +73,14 @@ def _name(settings: dict[str, Any]) -> str:
     return names[0]
 
 
-def _keys(function: Callable[..., Any]) -> set[str]:
-    return set(inspect.signature(function).parameters) - {"extras"}
-
-
-def keys_of(name: str, cls: type[Sampler] | None = None) -> set[str]:
+def keys_of(name: str) -> set[str]:
     """The sampler's keys that a config with this name may have."""
-    cls = cls or _SAMPLERS.get(name, PretrainingSampler)
-    keys = _keys(cls) | {"total_samples"}
-    if name in _ORDERS:
-        keys = keys - {"order"} | _keys(_ORDERS[name])
-    if issubclass(cls, DropIn | PretrainingSampler):
-        keys |= {*_SCHEDULE_KEYS, *EXTRAS}
-    return keys
+    return set(NAMES[name].keys)
 
 
-def _checked_keys(name: str, cls: type[Sampler], settings: dict[str, Any]) -> dict[str, Any]:
+def _checked_keys(name: str, own: Keys, settings: dict[str, Any]) -> dict[str, Any]:
     """The sampler's settings. One that is None counts as left out."""
-    own, passed_over = keys_of(name, cls), ("name", "dataloader_type", *LOADER_KEYS)
+    passed_over = ("name", "dataloader_type", *LOADER_KEYS)
     for key, value in settings.items():
         if key in own or key in passed_over:
             continue

@@ -1,103 +1,24 @@
-"""Typed Hydra schemas for the `sampler` group. docs/config.md says what each key means."""
+"""Typed Hydra schemas for the `sampler` group, made from the table in keys.py."""
 
-from dataclasses import dataclass
+from dataclasses import make_dataclass
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
-from omegaconf import MISSING
 
-Count = int | float | str  # Hydra reads 1e6 as a float, and an environment variable is text.
-
-
-@dataclass
-class _Common:
-    name: str = MISSING
-    total_samples: Count | None = None
-    consumed_samples: Count = 0
-    data_parallel_rank: int | None = None
-    data_parallel_size: int | None = None
-
-    num_workers: int = 0
-    pin_memory: bool = False
-    persistent_workers: bool = False
-    prefetch_factor: int | None = None
-    multiprocessing_context: str | None = None
-    timeout: float = 0
+from megasamplers.config.keys import LOADER_KEYS, NAMES, REQUIRED
 
 
-@dataclass
-class Evaluation(_Common):
-    micro_batch_size: Count = MISSING
-    global_batch_size: Count | None = None
+def _schema(name: str) -> type:
+    keys = {"name": (str, REQUIRED)} | NAMES[name].keys | LOADER_KEYS
+    types = {key: of if default is not None or of is Any else of | None for key, (of, default) in keys.items()}
+    fields = [(key, types[key], default) for key, (of, default) in keys.items() if of is not object]
+    schema = make_dataclass(name.title().replace("_", ""), fields)
+    # Checkpoints hold pickled configs, and pickle finds a config's class by its module and name.
+    schema.__module__, globals()[schema.__name__] = __name__, schema
+    return schema
 
 
-@dataclass
-class _Training(Evaluation):
-    rampup_batch_size: Any = None
-    step_batch_size_schedule: str | None = None
-    seq_length: Count | None = None
-    skip_steps: Any = None
-    skip_samples: Any = None
-    original_data_parallel_size: Count | None = None
-    original_micro_batch_size: Count | None = None
-    original_global_batch_size: Count | None = None
-
-
-@dataclass
-class Sequential(_Training):
-    drop_last: bool = True
-    pad_samples_to_global_batch_size: bool = False
-
-
-@dataclass
-class Random(Sequential):
-    seed: int = 0
-
-
-@dataclass
-class Vision(Random):
-    data_sharding: bool = True
-
-
-@dataclass
-class Shuffled(_Training):
-    seed: int = 0
-    block_size: Count = 1
-    layout: str | None = None
-
-
-@dataclass
-class Blend(Shuffled):
-    sizes: Any = None
-    weights: Any = None
-    changes: Any = None
-    order: str = "shuffled"
-
-
-@dataclass
-class TokenBudget(_Common):
-    lengths: Any = None
-    max_tokens: Count | None = None
-    max_sentences: Count | None = None
-    required_batch_size_multiple: Count = 1
-    shuffle: bool = True
-    seed: int = 0
-    endless: bool = False
-    oversized: str = "raise"
-    evaluation: bool = False
-
-
-SCHEMAS = {
-    "sequential": Sequential,
-    "random": Random,
-    "vision": Vision,
-    "batch": Sequential,
-    "random_batch": Random,
-    "shuffled": Shuffled,
-    "evaluation": Evaluation,
-    "blend": Blend,
-    "token_budget": TokenBudget,
-}
+SCHEMAS = {name: _schema(name) for name in NAMES}
 
 
 def register() -> None:

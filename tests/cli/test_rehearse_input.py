@@ -6,6 +6,7 @@ import functools
 import pytest
 
 from megasamplers.cli import main
+from megasamplers.cli._overrides import with_overrides
 from megasamplers.cli.rehearse.corpus import Corpus, read_corpus
 from megasamplers.cli.rehearse.settings import Data, read_settings
 from tests.support.rehearsal import scenario_of
@@ -38,6 +39,25 @@ def refusal(capsys, *arguments):
 )
 def test_overrides_as_typed_give_the_clean_settings(typed, clean):
     assert read_settings(typed) == read_settings(clean) != defaults()
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("seed", "1e3", 1000),
+        ("seed", "int(3.2)", 3),
+        ("weights", "[1,no,2,2024-01-01]", [1, "no", 2, "2024-01-01"]),
+        ("weights", "{a:1, 'b':2}", {"a": 1, "b": 2}),
+        ("weights", "{a:${..block_size},b:2}", {"a": 1, "b": 2}),
+        ("weights", "1,2", "1,2"),
+        ("changes", "[[8,{a:1,b:2}]]", [[8, {"a": 1, "b": 2}]]),
+        ("step_batch_size_schedule", r"0:8\ 64:32", "0:8 64:32"),
+        ("step_batch_size_schedule", "0: 8, 64: 32", "0: 8, 64: 32"),
+    ],
+)
+def test_every_command_reads_a_value_alike(key, text, value):
+    assert read_settings(["sampler=blend", f"sampler.{key}={text}"]).sampler[key] == value
+    assert with_overrides({"block_size": 1}, [f"sampler.{key}={text}"])[key] == value
 
 
 @functools.cache

@@ -1,5 +1,8 @@
 import contextlib
 import dataclasses
+import inspect
+import pickle
+import re
 import subprocess
 import sys
 
@@ -17,7 +20,9 @@ from torch.utils.data import ConcatDataset
 import megasamplers as ms
 from megasamplers.compat import megatron_lm
 from megasamplers.config import schemas
-from megasamplers.config.samplers import LOADER_KEYS, NAMES, keys_of
+from megasamplers.config.keys import CYCLIC, LOADER_KEYS, NAMES, REQUIRED
+from megasamplers.config.samplers import keys_of
+from tests.support.peers import ROOT
 from tests.support.samplers import take
 
 SIZES = {"micro_batch_size": 2, "global_batch_size": 8, "data_parallel_rank": 1, "data_parallel_size": 2}
@@ -69,6 +74,41 @@ def test_each_name_builds_its_sampler_from_a_dict_a_dictconfig_a_dataclass_and_t
 def test_each_schema_has_every_key_that_can_be_written_down(name):
     fields = {field.name for field in dataclasses.fields(schemas.SCHEMAS[name])}
     assert fields - {"name", *LOADER_KEYS} == keys_of(name) - {"group", "dataset"}
+
+
+@pytest.mark.parametrize("kind", [*NAMES.values(), CYCLIC], ids=[*NAMES, "cyclic"])
+def test_the_table_has_each_argument_of_a_sampler_with_the_same_default(kind):
+    for function in filter(None, (kind.sampler, kind.order)):
+        for key, parameter in inspect.signature(function).parameters.items():
+            if parameter.default is not parameter.empty:
+                assert kind.keys[key][1] == parameter.default, key
+
+
+def test_the_docs_give_each_key_its_names_and_its_default():
+    training = {name for name in NAMES if "skip_steps" in keys_of(name)}
+    words = {"all": set(NAMES), "training": training, "NVIDIA's": {n for n in NAMES if "drop_last" in keys_of(n)}}
+    table = (ROOT / "docs/config.md").read_text().partition("| Key | For | Default |")[2].partition("\n\n")[0]
+    documented = set()
+    for row in table.splitlines()[2:]:
+        keys, names, defaults = (cell.strip() for cell in row.split("|")[1:4])
+        keys = re.findall(r"`(\w+)`", keys)
+        given, _, excepted = names.replace("`", "").partition(" but ")
+        names = {name for word in given.split(", ") for name in words.get(word, [word])} - {*excepted.split(", ")}
+        defaults = defaults.replace("`", "").split(", ")
+        for key, text in zip(keys, defaults if len(defaults) == len(keys) else defaults * len(keys), strict=True):
+            for name in names:
+                documented.add((name, key))
+                default = NAMES[name].keys[key][1]  # Where it is None, the docs say in words what happens.
+                assert default is None or text == ("required" if default == REQUIRED else str(default).lower()), key
+    assert documented == {(name, key) for name in NAMES for key in keys_of(name)}
+
+
+def test_a_composed_config_can_be_pickled_and_so_can_those_in_old_checkpoints_be_read():
+    for name in NAMES:
+        config = composed(f"+sampler={name}")
+        assert pickle.loads(pickle.dumps(config)) == config
+    for released in ("Sequential", "Random", "Vision", "Shuffled", "Evaluation", "Blend", "TokenBudget"):
+        assert pickle.loads(f"cmegasamplers.config.schemas\n{released}\n.".encode()) in schemas.SCHEMAS.values()
 
 
 @pytest.mark.parametrize("override", ["sampler.sed=7", "sampler.seed=abc"])
@@ -282,7 +322,7 @@ values = st.recursive(
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=600)
-@given(st.sampled_from(NAMES), st.data())
+@given(st.sampled_from(list(NAMES)), st.data())
 def test_any_value_for_any_key_gives_a_working_sampler_or_a_clear_error(name, data):
     config = {"name": name, **{key: value for key, value in SIZES.items() if key in keys_of(name)}, **BY_HAND[name][0]}
     keys = ["weights", "changes", "sizes"] if name == "blend" else sorted(keys_of(name) - {"dataset"})

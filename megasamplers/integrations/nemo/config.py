@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from megasamplers._values import flag, shown
-from megasamplers.config.samplers import _name, keys_of
+from megasamplers.config.samplers import keys_of, name_in
 from megasamplers.config.settings import flat_settings
 from megasamplers.errors import SamplerConfigError
 from megasamplers.sampling.samplers import ORIGINALS
@@ -35,7 +35,7 @@ def loader_settings(model: Mapping[str, Any], split: Mapping[str, Any], training
         train_ds = model.get("train_ds") or {}
         nodes += [for_training, _sampler_node(train_ds.get("sampler")), {"micro_batch_size": _micro(train_ds)}]
     inherited["micro_batch_size"] = _micro(split) if _micro(split) is not None else _first("micro_batch_size", nodes)
-    accepted = keys_of(_name(settings))
+    accepted = keys_of(name_in(settings))
     inherited = {key: value for key, value in inherited.items() if key in accepted}
     return inherited | {key: _first(key, nodes[:3]) for key in _LOADER_KEYS} | settings
 

@@ -1,0 +1,54 @@
+"""Every sampler's name and keys. The key checks, the defaults and the Hydra schemas all follow from this table."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from megasamplers.compat import megatron, nemo
+from megasamplers.config.blend import blend_order
+from megasamplers.orders import Order, ShuffledOrder
+from megasamplers.sampling.samplers import EvaluationSampler, PretrainingSampler
+from megasamplers.sampling.token_budget import TokenBudgetSampler
+
+Keys = dict[str, tuple[Any, Any]]  # key: (type, default). An `object` can't be written in YAML, so no schema has it.
+Count = int | float | str  # Hydra reads 1e6 as a float, and an environment variable is text.
+REQUIRED = "???"  # OmegaConf's spelling.
+
+
+class Kind(NamedTuple):
+    sampler: Callable[..., Any]
+    keys: Keys
+    order: Callable[..., Order] | None = None  # Takes the keys in its signature, and gives the sampler its `order`.
+
+
+LOADER_KEYS: Keys = {"num_workers": (int, 0), "pin_memory": (bool, False), "persistent_workers": (bool, False)}
+LOADER_KEYS |= {"prefetch_factor": (int, None), "multiprocessing_context": (str, None), "timeout": (float, 0)}
+LOADER_KEYS |= dict.fromkeys(["collate_fn", "worker_init_fn", "generator"], (object, None))
+LOADER_KEYS |= {"in_order": (object, None), "pin_memory_device": (object, None)}
+
+_ALL: Keys = {"total_samples": (Count, None), "consumed_samples": (Count, 0), "group": (object, None)}
+_ALL |= {"data_parallel_rank": (int, None), "data_parallel_size": (int, None)}
+_FIXED_SIZE = _ALL | {"micro_batch_size": (Count, REQUIRED), "global_batch_size": (Count, None)}
+_TRAINING = _FIXED_SIZE | {"rampup_batch_size": (Any, None), "step_batch_size_schedule": (str, None)}
+_TRAINING |= {"seq_length": (Count, None), "skip_steps": (Any, None), "skip_samples": (Any, None)}
+_TRAINING |= {f"original_{key}_size": (Count, None) for key in ("data_parallel", "micro_batch", "global_batch")}
+_NVIDIA = _TRAINING | {"drop_last": (bool, True), "pad_samples_to_global_batch_size": (bool, False)}
+_SEED: Keys = {"seed": (int, 0)}
+_SHARDING = _SEED | {"data_sharding": (bool, True), "dataset": (object, None)}
+_SHUFFLED = _TRAINING | _SEED | {"block_size": (Count, 1), "layout": (str, None)}
+_BLEND = _SHUFFLED | {"sizes": (Any, None), "weights": (Any, None), "changes": (Any, None), "order": (str, "shuffled")}
+_BUDGET = _ALL | _SEED | {"lengths": (Any, None), "max_tokens": (Count, None), "max_sentences": (Count, None)}
+_BUDGET |= {"required_batch_size_multiple": (Count, 1), "shuffle": (bool, True), "endless": (bool, False)}
+_BUDGET |= {"oversized": (str, "raise"), "evaluation": (bool, False)}
+
+NAMES = {
+    "sequential": Kind(nemo.MegatronPretrainingSampler, _NVIDIA),
+    "random": Kind(nemo.MegatronPretrainingRandomSampler, _NVIDIA | _SEED),
+    "vision": Kind(nemo.MegatronVisionPretrainingRandomSampler, _NVIDIA | _SHARDING),
+    "batch": Kind(nemo.MegatronPretrainingBatchSampler, _NVIDIA),
+    "random_batch": Kind(nemo.MegatronPretrainingRandomBatchSampler, _NVIDIA | _SEED),
+    "evaluation": Kind(EvaluationSampler, _FIXED_SIZE),
+    "token_budget": Kind(TokenBudgetSampler, _BUDGET),
+    "shuffled": Kind(PretrainingSampler, _SHUFFLED, ShuffledOrder),
+    "blend": Kind(PretrainingSampler, _BLEND, blend_order),
+}
+CYCLIC = Kind(megatron.MegatronPretrainingRandomSampler, _TRAINING | _SHARDING)  # What `random` is to Megatron-LM.
