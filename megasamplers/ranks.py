@@ -4,15 +4,40 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import os
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from megasamplers._values import shown, whole
 from megasamplers.errors import SamplerConfigError
 
 _LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
-_SOURCES = ("this process alone", "torch.distributed", "Megatron's parallel_state", "the arguments")  # Weakest first.
+_SOURCES = _ALONE, _WORLD, _MESH, _MEGATRON, _GIVEN = (  # Weakest first.
+    "this process alone",
+    "torch.distributed",
+    "the trainer's device mesh",
+    "Megatron's parallel_state",
+    "the arguments",
+)
+# What torchtitan, Accelerate, Lightning and PyTorch's tutorials call the dimensions of a mesh.
+_DATA_DIMENSIONS = (
+    "dp",
+    "dp_replicate",
+    "dp_shard",
+    "data_parallel",
+    "data",
+    "batch",
+    "ddp",
+    "fsdp",
+    "replicate",
+    "shard",
+)
+_MODEL_DIMENSIONS = ("tp", "cp", "sp", "pp", "tensor_parallel", "context_parallel", "pipeline_parallel")
+
+# An integration adds a function that gives its framework's DeviceMesh, or None while there is none.
+mesh_finders: list[Callable[[], Any]] = []
 
 
 class Ranks(NamedTuple):
@@ -26,7 +51,7 @@ class NoGroupYetError(SamplerConfigError):
 
 
 def find_ranks(rank: int | None, size: int | None, group: Any = None, earlier: Ranks | None = None) -> Ranks:
-    """Fills in what is None from `group`, else Megatron's parallel_state, else torch.distributed, else 0 of 1.
+    """Fills in what is None from `group`, a process group or a DeviceMesh, or else from the best source that has it.
 
     An `earlier` answer stands unless a source as good has one now: process groups get destroyed before a last save.
     """
@@ -37,11 +62,11 @@ def find_ranks(rank: int | None, size: int | None, group: Any = None, earlier: R
                 "leave the rank and size as None, and they are looked up when first needed."
             )
         size = whole("data_parallel_size", size, 1)
-        return Ranks(whole("data_parallel_rank", rank, 0, size - 1), size, _SOURCES[3])
+        return Ranks(whole("data_parallel_rank", rank, 0, size - 1), size, _GIVEN)
     found = _discover(group)
     if earlier and _SOURCES.index(found.source) < _SOURCES.index(earlier.source):
         return earlier
-    if found.source == _SOURCES[0] and (launched := _launched_processes()):
+    if found.source == _ALONE and (launched := _launched_processes()):
         raise NoGroupYetError(
             f"The launcher started several processes ({launched}), but there is no process group yet.\n"
             "Call torch.distributed.init_process_group first, or give data_parallel_rank and data_parallel_size."
@@ -49,7 +74,7 @@ def find_ranks(rank: int | None, size: int | None, group: Any = None, earlier: R
     for name, given, actual in (("data_parallel_rank", rank, found.rank), ("data_parallel_size", size, found.size)):
         if given is not None and whole(name, given) != actual:
             raise SamplerConfigError(
-                f"{name}={given}, but {'group' if group else found.source} makes this rank {found.rank} of "
+                f"{name}={given}, but {found.source if group is None else 'group'} makes this rank {found.rank} of "
                 f"{found.size}.\nGive both data_parallel_rank and data_parallel_size, or neither."
             )
     return found
@@ -57,16 +82,79 @@ def find_ranks(rank: int | None, size: int | None, group: Any = None, earlier: R
 
 def _discover(group: Any) -> Ranks:
     # A library that was never imported has no groups, so there is no need to pay for importing it.
-    dist, megatron = sys.modules.get("torch.distributed"), sys.modules.get("megatron.core.parallel_state")
+    dist = sys.modules.get("torch.distributed")
+    if _is_mesh(group):
+        return _place_in(group, _GIVEN)
     if group is not None:
         if not (dist and isinstance(group, dist.ProcessGroup)):
-            raise SamplerConfigError(f"group={shown(group)} must be a process group that this process belongs to.")
-        return Ranks(group.rank(), group.size(), _SOURCES[3])
+            raise SamplerConfigError(
+                f"group={shown(group)} must be a process group that this process belongs to, or a DeviceMesh."
+            )
+        return Ranks(group.rank(), group.size(), _GIVEN)
     if not (dist and dist.is_available() and dist.is_initialized()):
-        return Ranks(0, 1, _SOURCES[0])
-    if megatron and megatron.model_parallel_is_initialized():
-        return Ranks(megatron.get_data_parallel_rank(), megatron.get_data_parallel_world_size(), _SOURCES[2])
-    return Ranks(dist.get_rank(), dist.get_world_size(), _SOURCES[1])
+        return Ranks(0, 1, _ALONE)
+    if megatron := _megatron():
+        return Ranks(megatron.get_data_parallel_rank(), megatron.get_data_parallel_world_size(), _MEGATRON)
+    if (mesh := _trainers_mesh()) is not None:
+        return _place_in(mesh, _MESH)
+    return Ranks(dist.get_rank(), dist.get_world_size(), _WORLD)
+
+
+def data_parallel_group(group: Any = None) -> Any:
+    """The process group of the ranks that `find_ranks` counts, or None if this process has no such peers.
+
+    For a mesh with several data-parallel dimensions the first call makes the group, so every process must call it.
+    """
+    found = find_ranks(None, None, group)
+    if found.source == _WORLD:
+        return sys.modules["torch.distributed"].group.WORLD
+    if found.source == _MEGATRON:
+        return _megatron().get_data_parallel_group()
+    group = _trainers_mesh() if found.source == _MESH else group
+    if not _is_mesh(group):
+        return group
+    dimensions = _data_dimensions(group, found.source)
+    if len(dimensions) > 1:  # PyTorch has no public way to join dimensions.
+        return group[tuple(group.mesh_dim_names[each] for each in dimensions)]._flatten().get_group()
+    return group.get_group(dimensions[0]) if dimensions else None
+
+
+def _megatron() -> Any:
+    megatron = sys.modules.get("megatron.core.parallel_state")
+    return megatron if megatron and megatron.model_parallel_is_initialized() else None
+
+
+def _trainers_mesh() -> Any:
+    return next((mesh for find in reversed(mesh_finders) if (mesh := find()) is not None), None)
+
+
+def _is_mesh(group: Any) -> bool:
+    module = sys.modules.get("torch.distributed.device_mesh")
+    return module is not None and isinstance(group, module.DeviceMesh)
+
+
+def _place_in(mesh: Any, source: str) -> Ranks:
+    if (coordinates := mesh.get_coordinate()) is None:
+        raise SamplerConfigError(f"This process is not in group={mesh}. Give each process the mesh that it is in.")
+    dimensions, rank = _data_dimensions(mesh, source), 0
+    for dimension in dimensions:
+        rank = rank * mesh.size(dimension) + coordinates[dimension]
+    return Ranks(rank, math.prod(mesh.size(dimension) for dimension in dimensions), source)
+
+
+def _data_dimensions(mesh: Any, source: str) -> list[int]:
+    """The dimensions along which processes get different data. A wrong guess would go unnoticed, so none is made."""
+    names = mesh.mesh_dim_names or (None,) * mesh.ndim
+    if mesh.ndim == 1 and names[0] not in _MODEL_DIMENSIONS:
+        return [0]
+    dimensions = [dimension for dimension, name in enumerate(names) if name in _DATA_DIMENSIONS]
+    known = all(name in _DATA_DIMENSIONS + _MODEL_DIMENSIONS for name in names)
+    if not known or (source == _GIVEN and not dimensions):  # The second is mesh["tp"], given by mistake.
+        raise SamplerConfigError(
+            f"The mesh has the dimensions {names}, which doesn't say which of them are data-parallel.\nGive those "
+            'alone, as in group=mesh["dp"], or give data_parallel_rank and data_parallel_size.'
+        )
+    return dimensions
 
 
 def _launched_processes() -> str | None:
@@ -80,7 +168,8 @@ def _launched_processes() -> str | None:
 def check_ranks_agree(sampler: Any, group: Any = None) -> None:
     """Raises the same error on every rank unless all have the same order, batch sizes and position.
 
-    It is a collective: call it on every process of `group`, which is the data-parallel group or by default the world.
+    It is a collective: call it on every process of `group`, which is the data-parallel group, a DeviceMesh, or by
+    default the world. A group with more or fewer ranks than the sampler divides its data among is an error too.
     `sampler` may also be a ResumableLoader. Without a process group there is nothing to compare.
     """
     import torch.distributed as dist
@@ -93,8 +182,9 @@ def check_ranks_agree(sampler: Any, group: Any = None) -> None:
         mine = sampler.data_parallel_rank, {"data_parallel_size": sampler.data_parallel_size, **_facts(sampler)}
     except Exception as error:  # The other ranks are about to wait for this one.
         mine = None, {"an error": str(error)}
-    everyone: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(everyone, mine, group=group)
+    peers = None if group is None else data_parallel_group(group)
+    everyone: list[Any] = [None] * dist.get_world_size(peers)
+    dist.all_gather_object(everyone, mine, group=peers)
     for peer, (rank, facts) in enumerate(everyone):
         if rank is None:
             raise SamplerConfigError(f"Process {peer} can't use its sampler: {facts['an error']}")
@@ -107,6 +197,12 @@ def check_ranks_agree(sampler: Any, group: Any = None) -> None:
                     f"{facts.get(name)}.\nGive every node the same dataset, config and checkpoint."
                 )
     size = first["data_parallel_size"]
+    may_have_peers = group is None or group is dist.group.WORLD  # Tensor-parallel ones, which share a rank.
+    if (len(everyone) < size and group is not None) or (len(everyone) > size and not may_have_peers):
+        raise SamplerConfigError(
+            f"The sampler has data_parallel_size={size}, but the group has {len(everyone)} data-parallel ranks.\n"
+            "Give the sampler the same group=, so that model-parallel peers read the same data and no others do."
+        )
     if len(everyone) >= size and (missing := set(range(size)) - {rank for rank, _ in everyone}):
         raise SamplerConfigError(
             f"No process has data_parallel_rank={min(missing)} of {size}, so its samples would never be read.\n"

@@ -1,0 +1,62 @@
+"""A loader's state in a `torch.distributed.checkpoint`."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from megasamplers._values import flag, shown
+from megasamplers.errors import SamplerConfigError, StateMismatchError
+
+__all__ = ["LoaderState"]
+
+
+class LoaderState:
+    """Wraps a loader or a sampler for `torch.distributed.checkpoint`, so that it loads on any number of ranks.
+
+    That package flattens a state into keys, and reads back only the keys that the live object has. A loader's state
+    grows with its history, so this hands it over as one value. A load then does what `load_state_dict` does.
+
+    Args:
+        loader: A `ResumableLoader`, a `DispatchLoader` or a sampler.
+        strict: With False, a load takes the position alone.
+
+    Raises:
+        StateMismatchError: From a load, if the state is of another order or dataset.
+
+    >>> config = {"name": "shuffled", "micro_batch_size": 2}
+    >>> saved = LoaderState(build_dataloader(range(8), config, consumed_samples=4)).state_dict()
+    >>> loader = build_dataloader(range(8), config)
+    >>> LoaderState(loader).load_state_dict(saved)
+    >>> loader.consumed_samples
+    4
+    """
+
+    def __init__(self, loader: Any, *, strict: bool = True) -> None:
+        if not (hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")):
+            raise SamplerConfigError(f"loader={shown(loader)} has no state. build_dataloader makes one that has.")
+        self.loader, self._strict = loader, flag("strict", strict)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The loader's state as bytes."""
+        torch.save(
+            self.loader.state_dict(), buffer := io.BytesIO()
+        )  # Not JSON: a dispatched loader's may have tensors.
+        return {"bytes": buffer.getvalue()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on from `state`, or raises and changes nothing."""
+        try:
+            saved = torch.load(io.BytesIO(state["bytes"]), weights_only=True)
+        except (KeyError, TypeError, RuntimeError, EOFError, pickle.UnpicklingError):
+            raise StateMismatchError(
+                f"{shown(state)} is not the state of a LoaderState. Give a loader's own state to the loader."
+            ) from None
+        self.loader.load_state_dict(saved, **({} if self._strict else {"strict": False}))
+
+    def __repr__(self) -> str:
+        return f"LoaderState({self.loader!r})"
