@@ -95,10 +95,14 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
     return word
 
 
+def nearest(word: str, options: Iterable[str]) -> str | None:
+    """The option that `word` is a slip for. At difflib's own cutoff, `temperature` would pass for `generator`."""
+    return next(iter(difflib.get_close_matches(word[:100].strip().lower(), list(options), n=1, cutoff=0.75)), None)
+
+
 def suggestion(word: str, options: Iterable[str]) -> str:
     """A sentence that offers the option nearest to a mistyped word, if any is near."""
-    nearest = difflib.get_close_matches(word[:100].strip().lower(), list(options), n=1)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
+    return f" Did you mean {near}?" if (near := nearest(word, options)) else ""
 
 
 def listed(name: str, value: Any) -> list[Any]:

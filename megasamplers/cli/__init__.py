@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import errno
 import importlib
 import io
 import os
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import TextIO
 
 import megasamplers
 from megasamplers import kernels
@@ -25,9 +27,45 @@ _COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else list(arguments)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A source's name or a path may not fit the terminal's encoding.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A source's name or a path may not fit the terminal's encoding. And argparse hides an error from its own
+        # write, so text has to wait for the flush below even under PYTHONUNBUFFERED.
+        sys.stdout.reconfigure(errors="backslashreplace", write_through=False)
+    try:
+        try:
+            return _command(sys.argv[1:] if arguments is None else list(arguments))
+        finally:
+            print(end="", flush=True)
+    except SamplerConfigError as error:
+        return _fail(str(error))
+    except MemoryError as error:
+        return _fail(f"There is not enough memory. {error}")
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # As under `| head`.
+        _discard(sys.stdout)
+        return 141
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        _discard(sys.stdout)
+        return _fail(f"Can't write {error.filename or 'the output'}: {error.strerror}.")
+
+
+def _fail(message: str) -> int:
+    try:
+        print(f"error: {message}", file=sys.stderr)
+    except OSError:
+        _discard(sys.stderr)
+    return 2
+
+
+def _discard(stream: TextIO) -> None:
+    """Python would try the stream once more at exit, complain, and change the exit code."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _command(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="megasamplers",
         usage="megasamplers [--version] COMMAND [ARGUMENT ...]",
@@ -41,19 +79,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.parse_args(arguments[:1])
         parser.print_help(sys.stderr)
         return 2
-    try:
-        module = choice("command", arguments[0], [name.replace("-", "_") for name in _COMMANDS])
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
-            return importlib.import_module(f"{__name__}.{module}").main(arguments[1:])
-    except SamplerConfigError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
-    except MemoryError as error:
-        print(f"error: There is not enough memory. {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # As under `| head`. Python would complain once more when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+    module = choice("command", arguments[0], [name.replace("-", "_") for name in _COMMANDS])
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+        return importlib.import_module(f"{__name__}.{module}").main(arguments[1:])

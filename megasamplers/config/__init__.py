@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from megasamplers._values import choice, flag, number, optional_whole, whole
 from megasamplers.config.keys import LOADER_KEYS
-from megasamplers.config.samplers import sampler_from
+from megasamplers.config.samplers import refuse_stream, sampler_from
 from megasamplers.config.settings import flat_settings
 from megasamplers.errors import SamplerConfigError
 
@@ -25,6 +25,7 @@ def build_sampler(config: Any, total_samples: Any, **overrides: Any) -> Any:
     >>> list(build_sampler({"name": "sequential", "micro_batch_size": 2}, 5))
     [[0, 1], [2, 3]]
     """
+    refuse_stream(total_samples, for_loader=False)
     return sampler_from(flat_settings(config, overrides), total_samples)
 
 
@@ -38,6 +39,7 @@ def build_dataloader(dataset: Any, config: Any, **overrides: Any) -> ResumableLo
         # These describe workers. Setting num_workers=0 to debug shouldn't take three more edits.
         for key in ("persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout"):
             options.pop(key, None)
+    refuse_stream(dataset, for_loader=True)
     if not hasattr(dataset, "__getitem__"):
         raise SamplerConfigError(f"The dataset is a {type(dataset).__name__}, which can't be indexed.")
     return ResumableLoader(dataset, sampler_from(settings, dataset), **options)

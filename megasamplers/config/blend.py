@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter
 from collections.abc import Mapping
 from itertools import pairwise
@@ -37,11 +38,19 @@ def blend_order(
     if total_samples not in (None, sum(counts)):
         raise SamplerConfigError(f"sizes add up to {sum(counts)}, but total_samples={total_samples}.")
 
+    named_by_sizes = names is not None
     names, first = _by_source("weights", counts if weights is None else weights, names, len(counts))
     later = []
     for position, stage in changes.items() if isinstance(changes, Mapping) else pairs("changes", changes or ()):
         names, values = _by_source(f"changes[{position}]", stage, names, len(counts))
         later.append((position, values))
+    if names and len(names) > 1 and not named_by_sizes:
+        warnings.warn(
+            "The weights name their sources, but nothing says which part of the dataset has which name, so they are "
+            f"matched by place: the parts are taken to be {shown(names)}, in that order. Give sizes as a mapping from "
+            "these names, in the order of the parts, or use name=corpus, whose sources have names.",
+            stacklevel=2,
+        )
 
     seeds = derive(whole("seed", seed, 0, 2**64 - 1), np.arange(len(counts))).tolist()  # Or equal sizes shuffle alike.
     shuffled = choice("order", order, ("shuffled", "sequential")) == "shuffled"
@@ -69,7 +78,7 @@ def _by_source(key: str, given: Any, names: list[str] | None, sources: int) -> t
         labels, values = _distinct(key, given), list(given.values())
     else:
         items = listed(key, given)
-        numeric = [_is_number(item) for item in items]
+        numeric = [is_number(item) for item in items]
         if len(items) == sources and all(numeric):
             return names, items
         if len(items) % 2 == 0 and all(numeric[::2]) and any(isinstance(item, str) for item in items[1::2]):
@@ -95,7 +104,7 @@ def _distinct(key: str, labels: Any) -> list[str]:
     return names
 
 
-def _is_number(item: Any) -> bool:
+def is_number(item: Any) -> bool:
     try:
         number("", item)
     except SamplerConfigError:

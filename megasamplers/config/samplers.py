@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import inspect
-import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from megasamplers._values import choice, flag, listed, shown, suggestion, whole
+from megasamplers._values import choice, flag, shown, suggestion, whole
 from megasamplers.config.blend import sizes_of_concatenation
 from megasamplers.config.keys import CYCLIC, LOADER_KEYS, NAMES, REQUIRED, Keys
+from megasamplers.config.lengths import read_lengths
 from megasamplers.errors import SamplerConfigError
 from megasamplers.sampling.schedule import BatchSchedule, ramped
 
@@ -97,6 +96,22 @@ def _is_dataset(data: Any) -> bool:
     return hasattr(data, "__getitem__") and not isinstance(data, str) and getattr(data, "ndim", None) != 0
 
 
+def refuse_stream(data: Any, for_loader: bool) -> None:
+    """torch's DataLoader refuses any IterableDataset. A sampler alone can serve one that really has indices too."""
+    torch_data = sys.modules.get("torch.utils.data")  # If it was never imported, this can't be one of its datasets.
+    if torch_data and isinstance(data, torch_data.IterableDataset):
+        indexed = type(data).__getitem__ is not torch_data.Dataset.__getitem__ and hasattr(data, "__len__")
+        stream = for_loader or not indexed
+    else:
+        stream = hasattr(data, "__iter__") and not hasattr(data, "__getitem__")
+    if stream:
+        raise SamplerConfigError(
+            f"The dataset is a {type(data).__name__}, which is iterated and can't be indexed, so no sampler can set "
+            "its order. Give one with __getitem__ and __len__ that is no IterableDataset. With Hugging Face's "
+            "load_dataset, leave out streaming=True."
+        )
+
+
 def _fill_from_data(name: str, values: dict[str, Any], data: Any) -> None:
     try:
         size = len(data) if _is_dataset(data) else data
@@ -114,16 +129,7 @@ def _fill_from_data(name: str, values: dict[str, Any], data: Any) -> None:
     if name == "token_budget":
         lengths = values.get("lengths", getattr(data, "lengths", getattr(data, "sizes", None)))
         if lengths is not None:
-            values["lengths"] = _read_lengths(lengths) if isinstance(lengths, str | os.PathLike) else lengths
-
-
-def _read_lengths(given: str | os.PathLike[str]) -> Any:
-    if not str(given).endswith(".npy"):
-        return [whole("lengths", length) for length in listed("lengths", str(given))]
-    try:
-        return np.load(os.path.expanduser(given), mmap_mode="r", allow_pickle=False)
-    except (OSError, ValueError, EOFError) as error:
-        raise SamplerConfigError(f"lengths={shown(str(given))} can't be read as a NumPy array: {error}") from None
+            values["lengths"] = read_lengths(lengths, data)
 
 
 def _fold_schedule(values: dict[str, Any]) -> None:

@@ -12,7 +12,8 @@ from megasamplers.cli.rehearse.corpus import Corpus, read_corpus
 from megasamplers.cli.rehearse.job import Job
 from megasamplers.cli.rehearse.settings import Settings
 from megasamplers.config import build_dataloader
-from megasamplers.config.blend import _is_number
+from megasamplers.config.blend import is_number
+from megasamplers.config.lengths import names_a_place
 from megasamplers.errors import SamplerConfigError
 from megasamplers.loading.loader import ResumableLoader
 from megasamplers.sampling.plan import Plan
@@ -118,13 +119,17 @@ def _training_sampler(given: Mapping[str, Any], samples: int) -> dict[str, Any]:
             "workers are forked, SIGKILL leaves their semaphores behind. Leave it out."
         )
     sampler = {key: value for key, value in given.items() if key not in _NOT_THE_USERS}
-    if isinstance(lengths := sampler.get("lengths"), str) and lengths.endswith(".npy"):
+    if names_a_place(lengths := sampler.get("lengths")):
         raise SamplerConfigError(f"sampler.lengths={shown(lengths)} can't be set in a rehearsal. The data has its own.")
     if sampler["name"] == "blend" and sampler["sizes"] is None:
         weights = sampler["weights"] or [1, 1]
         items = list(weights.values()) if isinstance(weights, Mapping) else listed("sampler.weights", weights)
-        sources = max(sum(map(_is_number, items)) or len(items), 1)  # Megatron's form has a name after each weight.
-        sampler["sizes"] = [len(range(source, samples, sources)) for source in range(sources)]
+        sources = max(sum(map(is_number, items)) or len(items), 1)  # Megatron's form has a name after each weight.
+        sizes = [len(range(source, samples, sources)) for source in range(sources)]
+        names = list(weights) if isinstance(weights, Mapping) else [item for item in items if not is_number(item)]
+        sampler["sizes"] = (
+            dict(zip(map(str, names), sizes, strict=True)) if len({*map(str, names)}) == sources else sizes
+        )
     return sampler
 
 

@@ -12,7 +12,7 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from megasamplers._values import choice, shown, suggestion
+from megasamplers._values import choice, nearest, shown
 from megasamplers.cli._overrides import override_value, split_override
 from megasamplers.config.keys import NAMES
 from megasamplers.config.settings import plain_key
@@ -102,6 +102,12 @@ def _check_known(key: str, base: Mapping[str, Any]) -> None:
     owners = [name for name, kind in NAMES.items() if key in (f"sampler.{leaf}" for leaf in kind.keys)]
     if owners and base["sampler"]["name"] not in owners:
         raise SamplerConfigError(f"{key} is not a setting of {base['sampler']['name']}, but of {', '.join(owners)}.")
-    nested = [name for name in known if name.endswith(f".{key}")]
-    hint = suggestion(nested[0] if nested else key, [*known, "sampler"])
+    # Only the last parts are compared. With their prefix, any two of the sampler's keys would look alike.
+    parent = key.rpartition(".")[0]
+    leaves = {
+        name.rpartition(".")[2]: name
+        for name in sorted([*known, "sampler"], key=lambda n: n.rpartition(".")[0] == parent)
+    }
+    near = nearest(key.rpartition(".")[2], leaves)
+    hint = f" Did you mean {leaves[near]}?" if near else ""
     raise SamplerConfigError(f"{shown(key)} is not a setting.{hint} {_SEE_HELP}")
