@@ -16,8 +16,7 @@ _HOMES = {
     "ranks": ["check_ranks_agree"],
     "orders": ["Order", "SequentialOrder", "BucketedOrder", "RandpermOrder", "ShuffledOrder", "BlendedOrder"],
     "sampling.schedule": ["BatchSchedule"],
-    "sampling.samplers": ["PretrainingSampler", "EvaluationSampler"],
-    "sampling.token_budget": ["TokenBudgetSampler"],
+    "samplers": ["PretrainingSampler", "EvaluationSampler", "TokenBudgetSampler"],
     "datasets.seeded": ["RandomSeedDataset"],
     "datasets.synthetic": ["SyntheticDataset"],
     "loading.loader": ["ResumableLoader"],
@@ -76,7 +75,7 @@ if TYPE_CHECKING:  # The same names, for type checkers and editors.
     from megasamplers.orders import SequentialOrder as SequentialOrder
     from megasamplers.orders import ShuffledOrder as ShuffledOrder
     from megasamplers.ranks import check_ranks_agree as check_ranks_agree
-    from megasamplers.sampling.samplers import EvaluationSampler as EvaluationSampler
-    from megasamplers.sampling.samplers import PretrainingSampler as PretrainingSampler
+    from megasamplers.samplers import EvaluationSampler as EvaluationSampler
+    from megasamplers.samplers import PretrainingSampler as PretrainingSampler
+    from megasamplers.samplers import TokenBudgetSampler as TokenBudgetSampler
     from megasamplers.sampling.schedule import BatchSchedule as BatchSchedule
-    from megasamplers.sampling.token_budget import TokenBudgetSampler as TokenBudgetSampler

@@ -39,5 +39,5 @@ def origin(blend: BlendedOrder | None, index: int) -> dict[str, Any]:
     """Which source a blend's index belongs to, and its index there."""
     if blend is None:
         return {}
-    source = blend._source_of(index)
-    return {"source": source_name(blend, source), "source_index": index - blend._offsets[source]}
+    source = blend.source_of(index)
+    return {"source": source_name(blend, source), "source_index": index - blend.offsets[source]}

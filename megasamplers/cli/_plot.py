@@ -30,7 +30,7 @@ def plot(plan: Plan, end: int, path: str) -> None:
     axes[-1].set_xlabel("step")
     if blend:
         cut = layers(plan.order)[0]
-        stages = np.searchsorted(blend._starts, [cut._before(start) for start in starts], "right") - 1
+        stages = np.searchsorted([0, *dict(blend.changes)], [cut.uncut(start) for start in starts], "right") - 1
         weights = [blend.weights, *(stage for _, stage in blend.changes)]
         shares = np.array([[weight / total for weight in stage] for stage in weights for total in [sum(stage)]])
         named = np.sort(np.argsort(-shares.max(axis=0), kind="stable")[:_NAMED_SOURCES])

@@ -14,9 +14,10 @@ from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import Order
 from megasamplers.orders.fitted import FittedOrder
 from megasamplers.orders.skipping import SkippingOrder
-from megasamplers.sampling.engine import Sampler
+from megasamplers.samplers import PretrainingSampler
+from megasamplers.sampling.fixed_size import ORIGINALS
 from megasamplers.sampling.plan import Plan
-from megasamplers.sampling.samplers import ORIGINALS, PretrainingSampler
+from megasamplers.sampling.sampler import Sampler, cursor_of
 from megasamplers.sampling.schedule import BatchSchedule
 
 _CHANGEABLE = ("data_parallel_size", "micro_batch_size", "global_batch_size", "skip_steps", "skip_samples", *ORIGINALS)
@@ -78,7 +79,7 @@ def builder_for(plan: Plan, count: int, changes: dict[str, Any]) -> Builder:
                     samplers += [one(consumed_samples=consumed_samples, **kept) for one in writers]
             unknown_class = not writers and isinstance(layers(plan.order)[0].order, FittedOrder)
             # The cuts may have come from skip_steps, and would then move with the sizes.
-            may_move = settings["skip_samples"] and samplers[0]._plan().steps.stages != plan.steps.stages
+            may_move = settings["skip_samples"] and cursor_of(samplers[0]).plan.steps.stages != plan.steps.stages
             if unknown_class or may_move or any(one.order != samplers[0].order for one in samplers):
                 raise AmbiguousStateError(f"The answer depends on settings that the state doesn't show. {_GIVE_CONFIG}")
         return samplers[0]
@@ -98,9 +99,8 @@ def _size_from(plan: Plan, count: int) -> BatchSchedule | None:
 
 
 def _any(plan: Plan, size: BatchSchedule | None) -> Builder:
-    layout = "strided" if plan.layout.strided else "contiguous"
     order = layers(plan.order)[0].order
-    return functools.partial(PretrainingSampler, order, layout=layout, global_batch_size=size)
+    return functools.partial(PretrainingSampler, order, layout=plan.layout.name, global_batch_size=size)
 
 
 def _writers(plan: Plan, count: int, today: BatchSchedule | None, settings: dict[str, Any]) -> Iterator[Builder]:
@@ -114,7 +114,7 @@ def _writers(plan: Plan, count: int, today: BatchSchedule | None, settings: dict
         with contextlib.suppress(SamplerConfigError):
             sampler = candidate(consumed_samples=0, global_batch_size=size, **settings, **arguments)
             sampler.load_state_dict({"consumed_samples": count}, strict=False)
-            if sampler.order == plan.order and sampler._plan().layout == plan.layout:
+            if sampler.order == plan.order and cursor_of(sampler).plan.layout == plan.layout:
                 yield functools.partial(candidate, global_batch_size=size)
 
 
@@ -124,17 +124,17 @@ def _drop_ins(plan: Plan) -> Iterator[Builder]:
     ending: dict[str, Any] = sized | {"drop_last": plan.epoch_end == "full"}
     ending["pad_samples_to_global_batch_size"] = plan.epoch_end == "padded"
     seed = getattr(core, "seed", 0)
-    if core._kind == "sequential":
+    if core.kind == "sequential":
         yield functools.partial(nemo.MegatronPretrainingSampler, **ending)
         yield functools.partial(nemo.MegatronPretrainingBatchSampler, **ending)
-    elif core._kind == "bucketed":
+    elif core.kind == "bucketed":
         yield functools.partial(nemo.MegatronPretrainingRandomSampler, **ending, seed=seed)
         yield functools.partial(nemo.MegatronPretrainingRandomBatchSampler, **ending, seed=seed)
-    elif core._kind == "randperm" and plan.layout.whole_steps:
+    elif core.kind == "randperm" and plan.layout.whole_steps:
         from megasamplers.compat import bridge  # It imports torch.
 
         yield functools.partial(bridge.MegatronPretrainingBatchSampler, **ending, seed=seed)
-    elif core._kind == "randperm":
+    elif core.kind == "randperm":
         yield functools.partial(
             megatron.MegatronPretrainingRandomSampler, None, **sized, data_sharding=False, seed=seed
         )

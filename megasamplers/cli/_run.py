@@ -17,8 +17,8 @@ from megasamplers.cli._rebuild import builder_for
 from megasamplers.config import build_sampler
 from megasamplers.config.settings import flat_settings
 from megasamplers.errors import SamplerConfigError
-from megasamplers.sampling.engine import Sampler
 from megasamplers.sampling.plan import Plan
+from megasamplers.sampling.sampler import Sampler, cursor_of
 from megasamplers.sampling.state import read_count, read_plan
 
 _INPUT_HELP = """\
@@ -103,7 +103,7 @@ def read_run(inputs: list[str], state_file: str | None, key: str | None) -> Run:
     sampler = build() if state is None else build(consumed_samples=0)
     if state is not None:
         sampler.load_state_dict(state)
-    plan = sampler._plan()
+    plan = cursor_of(sampler).plan
     plan.layout.check_steps(plan.steps, sampler.consumed_samples)
     return Run(plan, sampler.consumed_samples, build)
 

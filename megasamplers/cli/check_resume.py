@@ -17,7 +17,7 @@ from megasamplers.cli._run import Run, parser_for, read_run
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.orders import Order
 from megasamplers.orders.saved import continuing
-from megasamplers.sampling.engine import logger
+from megasamplers.sampling.sampler import logger
 
 _MOST_COUNTED = 2**28  # Counting takes a byte and some 30 ns a sample. Past this, two shuffles' overlap is estimated.
 _PIECE = 2**18
@@ -99,9 +99,9 @@ def _damage(old: Order, new: Order, count: int) -> tuple[int, int, bool]:
         repeated = sum(int(will_come[indices].sum()) for indices in _pieces(old, seen))
         return repeated, sum(int((~will_come[indices]).sum()) for indices in _pieces(old, due)), True
     (cut, core), (new_cut, new_core) = layers(old), layers(new)
-    if core._kind == new_core._kind == "sequential" or (core == new_core and epoch == new.epoch_at(count)):
+    if core.kind == new_core.kind == "sequential" or (core == new_core and epoch == new.epoch_at(count)):
         # Both walk one list of samples, and only their places in it differ.
-        was, now = (one._before(count) - one.order.epoch_start(one.epoch_at(count)) for one in (cut, new_cut))
+        was, now = (one.uncut(count) - one.order.epoch_start(one.epoch_at(count)) for one in (cut, new_cut))
         overlap = max(min(was + len(due), now + len(coming)) - max(was, now), 0)
         return max(was - now, 0), len(due) - overlap, not (cut.ranges or new_cut.ranges)
     return len(seen) * len(coming) // total, len(due) * (total - len(coming)) // total, False

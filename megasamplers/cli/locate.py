@@ -14,7 +14,6 @@ from megasamplers.cli._rebuild import layers
 from megasamplers.cli._run import Run, add_horizon, horizon, parser_for, read_run
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import BlendedOrder, Order
-from megasamplers.orders.packed import PackedOrder
 
 _MAX_EPOCHS = 2**16
 
@@ -55,8 +54,8 @@ def _epochs_begun(order: Order, index: int, end: int) -> int:
     cut, core = layers(order)
     if not isinstance(core, BlendedOrder):
         return order.epoch_at(end - 1) + 1
-    source, drawn = core._source_of(index), core._drawn(cut._before(end - 1) + 1)
-    return _epochs_begun(core.orders[source], index - core._offsets[source], int(drawn[source]))
+    source, drawn = core.source_of(index), core.drawn(cut.uncut(end - 1) + 1)
+    return _epochs_begun(core.orders[source], index - core.offsets[source], int(drawn[source]))
 
 
 def _sightings(run: Run, index: int, end: int, limit: int) -> Iterator[dict[str, int]]:
@@ -69,11 +68,7 @@ def _sightings(run: Run, index: int, end: int, limit: int) -> Iterator[dict[str,
         if position is None or position >= end:
             continue
         step = steps.count(position) + 1
-        start, layout = steps.span(step)[0], run.plan_at(position).layout
-        if isinstance(order, PackedOrder):
-            rank, micro_batch = order._batch_at(position) - order._batch_at(start), 0
-        else:
-            rank, micro_batch = layout.rank_at(position - start), (position - start) // layout.round
+        start, (rank, micro_batch) = steps.span(step)[0], run.plan_at(position).seat_of(position)
         if start <= position:  # Not in the scrap before a run's odd starting point.
             yield {"step": step, "rank": rank, "micro_batch": micro_batch, "epoch": epoch, "position": position}
 

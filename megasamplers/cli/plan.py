@@ -44,9 +44,9 @@ def _report(run: Run, end: int) -> dict[str, Any]:
     cut, core = layers(order)
     epoch = order.epoch_at(end)
     epoch_start, epoch_stop = order.epoch_start(epoch), order.epoch_start(epoch + 1)
-    reached = cut._before(end - 1) + 1 if end else 0
+    reached = cut.uncut(end - 1) + 1 if end else 0
     report = {
-        "order": core._kind,
+        "order": core.kind,
         "total_samples": order.total_samples,
         "consumed_samples": run.consumed_samples,
         "steps_done": steps.count(run.consumed_samples),
@@ -61,7 +61,11 @@ def _report(run: Run, end: int) -> dict[str, Any]:
         "memory_bytes_per_rank": _memory(core),
     }
     if isinstance(order, PackedOrder):
-        return report | {"micro_batch_size": None, "batches_per_epoch": order._batches, "padding_waste": order._waste}
+        return report | {
+            "micro_batch_size": None,
+            "batches_per_epoch": order.num_batches,
+            "padding_waste": order.padding_waste,
+        }
     future = math.gcd(*(size for _, _, size in steps.runs(run.consumed_samples, 2**63)))
     report["data_parallel_sizes"] = _divisors(future // layout.micro_batch_size)
     report["stages"] = [
@@ -75,9 +79,9 @@ def _report(run: Run, end: int) -> dict[str, Any]:
         if steps.count(stop) > steps.count(start)
     ]
     if blend := blend_of(order):
-        drawn = blend._drawn(reached)
+        drawn = blend.drawn(reached)
         for start, stop in (skipped for skipped in cut.ranges if skipped[0] < reached):
-            drawn = drawn - (blend._drawn(stop) - blend._drawn(start))
+            drawn = drawn - (blend.drawn(stop) - blend.drawn(start))
         report["sources"] = [
             {
                 "name": source_name(blend, i),
@@ -86,7 +90,7 @@ def _report(run: Run, end: int) -> dict[str, Any]:
                 "share": count / max(end, 1),
                 "epochs": count / size,
             }
-            for i, (size, count) in enumerate(zip(np.diff(blend._offsets).tolist(), drawn.tolist(), strict=True))
+            for i, (size, count) in enumerate(zip(np.diff(blend.offsets).tolist(), drawn.tolist(), strict=True))
         ]
     return report
 
@@ -102,7 +106,7 @@ def _never_used(order: Order) -> int:
         weights = zip(core.weights, *(stage for _, stage in core.changes), strict=True)
         return sum(_never_used(o) if any(w) else o.total_samples for o, w in zip(core.orders, weights, strict=True))
     used = core.epoch_start(1)
-    if isinstance(cut.order, FittedOrder) and core._kind == "sequential":  # A shuffle drops another tail each time.
+    if isinstance(cut.order, FittedOrder) and core.kind == "sequential":  # A shuffle drops another tail each time.
         used = min(used, max(length for _, length in cut.order.lengths))
     return order.total_samples - used
 
@@ -112,8 +116,8 @@ def _memory(order: Order) -> int:
     if isinstance(order, BlendedOrder):
         return sum(_memory(layers(source)[1]) for source in order.orders)
     if isinstance(order, PackedOrder):
-        return 8 * (1 + order.shuffle) * order.epoch_start(1) + 24 * order._batches
-    return 4 * getattr(order, "_bucket_size", 0)
+        return 8 * (1 + order.shuffle) * order.epoch_start(1) + 24 * order.num_batches
+    return 4 * getattr(order, "bucket_size", 0)
 
 
 def _divisors(number: int) -> list[int]:

@@ -11,6 +11,7 @@ from megasamplers.cli._rebuild import layers
 from megasamplers.cli._run import Run, parser_for, read_run
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders.packed import PackedOrder
+from megasamplers.sampling.dealer import deal
 
 
 def main(argv: list[str]) -> int:
@@ -38,13 +39,10 @@ def _report(run: Run, step: int, only_rank: int | None) -> dict[str, Any]:
             f"--rank={only_rank}, but step {step} has data_parallel_size={layout.data_parallel_size}."
         )
     ranks = range(layout.data_parallel_size) if only_rank is None else [only_rank]
-    shares = [plan.positions(layout.share(rank), start, stop) - start for rank in ranks]
-    indices = plan.order.take(range(start, stop))  # At once: a blend's cost is mostly per call.
     report: list[dict[str, Any]] = []
-    for rank, share in zip(ranks, shares, strict=True):
-        own = [index if index >= 0 else None for index in indices[share].tolist()] or ([None] if packed else [])
-        width = len(own) if packed else layout.micro_batch_size
-        batches = [own[first : first + width] for first in range(0, len(own), width)]
+    for rank in ranks:
+        dealt = deal(plan, step, rank).micro_batches
+        batches = [[index if index >= 0 else None for index in batch] for batch in dealt if batch]
         report.append({"rank": rank, "micro_batches": batches})
         if blend:
             report[-1]["sources"] = [
@@ -59,7 +57,7 @@ def _report(run: Run, step: int, only_rank: int | None) -> dict[str, Any]:
         "stop": stop,
         "data_parallel_size": layout.data_parallel_size,
         "ranks": report,
-        "skip_samples": [cut._before(start), cut._before(stop - 1) + 1] if can_skip else None,
+        "skip_samples": [cut.uncut(start), cut.uncut(stop - 1) + 1] if can_skip else None,
     }
 
 

@@ -21,7 +21,7 @@ from megasamplers.orders import RandpermOrder, SequentialOrder
 from megasamplers.orders.base import Order
 from megasamplers.orders.fitted import fitted
 from megasamplers.sampling.layout import Layout
-from megasamplers.sampling.plan import Plan
+from megasamplers.sampling.state import read_plan
 from megasamplers.sampling.steps import ceil_div
 
 __all__ = [
@@ -36,7 +36,7 @@ __all__ = [
 class MegatronPretrainingBatchSampler(DropIn):
     """A rank's whole share of each step, from one shuffle of the dataset per epoch. Padding is -1."""
 
-    _strided = True
+    _layout = "strided"
     _whole_steps = True
 
     def __init__(
@@ -76,18 +76,14 @@ class MegatronPretrainingBatchSampler(DropIn):
         order = RandpermOrder(total, self.seed) if self.shuffle else SequentialOrder(total)
         return fitted(order, total, [(0, lengths[self._epoch_end()])])
 
-    def _read_plan(self, state: Mapping[str, Any]) -> Plan:
-        plan = super()._read_plan(state)
-        order = plan.order
-        while hasattr(order, "order"):
-            order = order.order
-        if not self._seed_was_given:
-            vars(self)["seed"] = getattr(order, "seed", self.seed)
-        return plan
-
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """As for every sampler, except that the saved seed wins over one that was taken from the process."""
-        seed = self.seed
+        seed, live = self.seed, self._planned().plan.order
+        if not self._seed_was_given and flag("strict", strict):
+            order = read_plan(state, live).order
+            while hasattr(order, "order"):
+                order = order.order
+            vars(self)["seed"] = getattr(order, "seed", seed)
         try:
             super().load_state_dict(state, strict)
         except BaseException:

@@ -7,15 +7,16 @@ from dataclasses import replace
 from typing import Any
 
 from megasamplers._values import flag, suggestion, whole
+from megasamplers.compat.assignable import SIZES, AssignableSizes, derived
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import BucketedOrder, Order, RandpermOrder, SequentialOrder
 from megasamplers.orders.fitted import FittedOrder, fitted
 from megasamplers.ranks import Ranks
-from megasamplers.sampling.engine import derived, logger
+from megasamplers.sampling.cursor import Pass, Start
+from megasamplers.sampling.fixed_size import ORIGINALS
 from megasamplers.sampling.layout import Layout
-from megasamplers.sampling.passes import Span
 from megasamplers.sampling.plan import Plan
-from megasamplers.sampling.samplers import ORIGINALS, FixedSizeSampler
+from megasamplers.sampling.sampler import logger
 from megasamplers.sampling.schedule import BatchSchedule, ramped
 from megasamplers.sampling.skips import Skips
 from megasamplers.sampling.steps import Steps
@@ -23,14 +24,11 @@ from megasamplers.sampling.steps import Steps
 EXTRAS = (*ORIGINALS, "group", "skip_steps", "skip_samples")  # Keywords that every drop-in takes beyond NVIDIA's.
 
 
-class DropIn(FixedSizeSampler):
+class DropIn(AssignableSizes):
     drop_last = True
     pad_samples_to_global_batch_size = False
 
-    _settings = (
-        *FixedSizeSampler._settings,
-        *("drop_last", "pad_samples_to_global_batch_size", "seed", "shuffle", "data_sharding"),
-    )
+    _settings = (*SIZES, "drop_last", "pad_samples_to_global_batch_size", "seed", "shuffle", "data_sharding")
     _rampup: BatchSchedule | None = None
     _warned = False
 
@@ -66,7 +64,8 @@ class DropIn(FixedSizeSampler):
 
     def _start(self, count: int, rank: int | None, size: int | None, group: Any) -> None:
         super()._start(count, rank, size, group)
-        if self._built and not self._from_zero and self._built.ever_starves_a_rank(self.consumed_samples):
+        cursor = self._cursor
+        if cursor.plan and not cursor.from_zero and cursor.plan.ever_starves_a_rank(cursor.count):
             warnings.warn(
                 f"With drop_last=False, the last batch of total_samples={self.total_samples} leaves some rank an empty "
                 "batch. Use padding (pad_samples_to_global_batch_size=True, or EvaluationSampler) or drop_last=True.",
@@ -84,16 +83,17 @@ class DropIn(FixedSizeSampler):
         return bool(self._original_ranks or self._original_micro_batch_size or self._original_size)
 
     def _final_original_size(self, layout: Layout) -> int:
-        return self._original_schedule(layout)._thresholds[-1][1]
+        return self._original_schedule(layout).thresholds[-1][1]
 
-    def _vet(self, plan: Plan, ranks: Ranks, count: int, bare: bool, may_refuse: bool) -> None:
+    def _check_start(self, plan: Plan, ranks: Ranks, count: int, may_refuse: bool) -> None:
         if self._has_own_loop and (self._skips or plan.layouts[1:]):
             warnings.warn(
                 f"{type(self).__name__} has an __iter__ of its own. Unless that takes its indices from "
                 "super().__iter__(), it knows nothing of skips or an earlier layout, and may repeat and miss samples.",
                 stacklevel=1,
             )
-        if bare and self._depends_on_layout(plan, count) and not (ranks.rank or self._has_originals or self._warned):
+        told = plan.has_past or self._has_originals
+        if self._depends_on_layout(plan, count) and not (told or ranks.rank or self._warned):
             self._warned = True
             logger.warning(
                 "%s resumes from consumed_samples=%d alone, and its order depends on the layout. If the run began with "
@@ -105,15 +105,15 @@ class DropIn(FixedSizeSampler):
         """Where only the length of an epoch comes from the batch size, the first epoch is safe."""
         return plan.epoch_end != "short" and plan.order.epoch_at(count) > 0
 
-    def _seek(self, count: int) -> None:
-        if self._built is None or not self._has_own_loop:
+    def _seek(self, count: int, may_refuse: bool = True) -> None:
+        if not (self._cursor.plan and self._has_own_loop):
             return super()._seek(count)
         # A subclass with a loop of its own adds to the count as it goes. That is progress, and no new starting point.
-        plan = self._plan()
-        if 0 < count - self.consumed_samples <= plan.steps.size_at(self.consumed_samples):
-            vars(self).update(consumed_samples=count, _running=None, _last_pass=None)
+        cursor = self._planned()
+        if 0 < count - cursor.count <= cursor.plan.steps.size_at(cursor.count):
+            cursor.move(count)
         else:
-            self._begin_at(self._found(), count, plan if self._has_past else None, may_refuse=False)
+            super()._seek(count, may_refuse=False)
 
     def _require_samples(self, needed: int, what: str) -> None:
         if self.total_samples < needed:
@@ -129,7 +129,7 @@ class DropIn(FixedSizeSampler):
 
     @global_batch_size.setter
     def global_batch_size(self, size: Any) -> None:
-        FixedSizeSampler.global_batch_size.fset(self, size)  # type: ignore[attr-defined]
+        AssignableSizes.global_batch_size.fset(self, size)  # type: ignore[attr-defined]
         self._rampup = None
 
     # Private in NVIDIA's classes, but their subclasses read them.
@@ -143,14 +143,14 @@ class DropIn(FixedSizeSampler):
 class SequentialDropIn(DropIn):
     """Samples in order. Each epoch ends on a step boundary, so that the next starts clean at sample 0."""
 
-    _rewinds = True
+    _passes_start = Start.UNFINISHED_PASS
 
     def _order_for(self, layout: Layout, count: int) -> Order:
         order = SequentialOrder(self.total_samples)
         if self._epoch_end() == "short":
             return order
         schedule = self._original_schedule(layout)
-        steps, sizes = schedule._steps, schedule._thresholds
+        steps, sizes = schedule.steps, schedule.thresholds
         if not self._has_originals:
             # Steps are counted from `count`. With one size its remainder never changes, so it says where they began.
             steps = steps.continued(count % sizes[0][1] if len(sizes) == 1 else count, sizes)
@@ -192,11 +192,13 @@ class SequentialDropIn(DropIn):
 
     def _share(self, plan: Plan) -> range:
         # NVIDIA's micro-batch loop asks get_start_end_idx, so an override has to count.
-        return super()._share(plan) if self._whole_steps or self._strided else range(*self.get_start_end_idx())
+        return (
+            super()._share(plan) if self._whole_steps or self._layout == "strided" else range(*self.get_start_end_idx())
+        )
 
     def get_start_end_idx(self) -> tuple[int, int]:
         """This rank's slice of a round, or for a batch sampler a slice of a step as long as its share."""
-        batch_sampler = self._whole_steps and self._strided
+        batch_sampler = self._whole_steps and self._layout == "strided"
         width = self._global_batch_size_on_this_data_parallel_rank if batch_sampler else self.micro_batch_size
         return self.data_parallel_rank * width, (self.data_parallel_rank + 1) * width
 
@@ -208,8 +210,8 @@ class RandomDropIn(DropIn):
     data_sharding = True
     seed = 0
 
-    _strided = True
-    _rewinds = False
+    _layout = "strided"
+    _passes_start = Start.LAST_STEP
 
     last_batch_size = derived[int](lambda self: self.total_samples % self.micro_batch_times_data_parallel_size)
 
@@ -237,21 +239,21 @@ class RandomDropIn(DropIn):
     def _epoch_multiple(self, layout: Layout) -> int:
         return self._original(layout).round
 
-    def _vet(self, plan: Plan, ranks: Ranks, count: int, bare: bool, may_refuse: bool) -> None:
-        unknown = bare and not (self._original_ranks or self._original_micro_batch_size)
+    def _check_start(self, plan: Plan, ranks: Ranks, count: int, may_refuse: bool) -> None:
+        unknown = not (plan.has_past or self._original_ranks or self._original_micro_batch_size)
         if may_refuse and unknown and count % plan.layout.round:
             raise SamplerConfigError(
                 f"consumed_samples={count} is not a multiple of micro_batch_size x data_parallel_size = "
                 f"{self.micro_batch_size} x {ranks.size}, so the run began with another layout and another order.\n"
                 "Load its saved state, or give original_data_parallel_size and original_micro_batch_size."
             )
-        super()._vet(plan, ranks, count, bare, may_refuse)
+        super()._check_start(plan, ranks, count, may_refuse)
 
     def _depends_on_layout(self, plan: Plan, count: int) -> bool:
         return count > 0
 
-    def _pass_begins(self, plan: Plan, span: Span) -> None:
-        self.epoch = plan.pass_epoch(span.start)
+    def _pass_begins(self, plan: Plan, this: Pass) -> None:
+        self.epoch = plan.pass_epoch(this.start)
         # By name, so that NVIDIA's own wrapper is told as well.
         if any(cls.__name__ == "RandomSeedDataset" for cls in type(self.dataset).__mro__):
             self.dataset.set_epoch(self.epoch)

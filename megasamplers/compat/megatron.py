@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from megasamplers.compat.dropin import DropIn, RandomDropIn, SequentialDropIn
 from megasamplers.errors import SamplerConfigError
 from megasamplers.sampling.layout import Layout
+from megasamplers.sampling.sampler import cursor_of
 
 if TYPE_CHECKING:
     from torch.utils.data import DataLoader
@@ -78,6 +79,6 @@ def loader_for(dataset: Any, sampler: DropIn, **options: Any) -> DataLoader[Any]
 
     from megasamplers.loading.loader import ResumableLoader
 
-    if sampler._built and sampler._built.ever_starves_a_rank(sampler.consumed_samples):
+    if (plan := cursor_of(sampler, planned=False).plan) and plan.ever_starves_a_rank(sampler.consumed_samples):
         return DataLoader(dataset, batch_sampler=sampler, **options)
     return ResumableLoader(dataset, sampler, **options)

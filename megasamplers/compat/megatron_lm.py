@@ -13,6 +13,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from megasamplers._values import choice, flag, suggestion
+from megasamplers.compat.assignable import derived
 from megasamplers.compat.dropin import EXTRAS, DropIn, SequentialDropIn
 from megasamplers.compat.megatron import (
     MegatronPretrainingRandomSampler,
@@ -22,9 +23,9 @@ from megasamplers.compat.megatron import (
 )
 from megasamplers.datasets.seeded import MegatronRandomSeedDataset as RandomSeedDataset
 from megasamplers.errors import SamplerConfigError
-from megasamplers.sampling.passes import Span
-from megasamplers.sampling.plan import Batches, Plan
-from megasamplers.sampling.samplers import derived
+from megasamplers.sampling.cursor import Pass, Start
+from megasamplers.sampling.dealer import Indices
+from megasamplers.sampling.plan import Plan
 
 __all__ = [
     "HybridCPMegatronPretrainingSampler",
@@ -70,7 +71,7 @@ class HybridCPMegatronPretrainingSampler(MegatronPretrainingSampler):
 class MegatronFullValidationSampler(SequentialDropIn):
     """Every sample once, one at a time and without padding. Low ranks may get one batch more: Megatron expects that."""
 
-    _from_zero = True
+    _passes_start = Start.ZERO
 
     def __init__(
         self, total_samples: int, data_parallel_rank: int | None, data_parallel_size: int | None, **extras: Any
@@ -80,8 +81,8 @@ class MegatronFullValidationSampler(SequentialDropIn):
     def __len__(self) -> int:
         return len(range(self.data_parallel_rank, self.total_samples, self.data_parallel_size))
 
-    def _batches(self, plan: Plan, span: Span) -> Batches:
-        return (entry for entry in super()._batches(plan, span) if entry[1])
+    def _indices(self, plan: Plan, this: Pass) -> Indices:
+        return (entry for entry in super()._indices(plan, this) if entry[1])
 
 
 _SETTINGS: dict[str, Any] = {

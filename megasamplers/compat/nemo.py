@@ -7,10 +7,11 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+from megasamplers.compat.assignable import derived
 from megasamplers.compat.dropin import RandomDropIn, SequentialDropIn
-from megasamplers.sampling.engine import derived
+from megasamplers.sampling.dealer import Indices
 from megasamplers.sampling.layout import Layout
-from megasamplers.sampling.plan import Batches, Plan
+from megasamplers.sampling.plan import Plan
 
 
 class BaseMegatronSampler(SequentialDropIn):
@@ -39,7 +40,7 @@ class BaseMegatronSampler(SequentialDropIn):
 
     def _make_plan(self, ranks: int, count: int, past: Plan | None) -> Plan:
         round_ = self.micro_batch_size * ranks
-        if not self._rampup or not any(size % round_ for _, _, size in self._rampup._steps.runs(count, 2**63)):
+        if not self._rampup or not any(size % round_ for _, _, size in self._rampup.steps.runs(count, 2**63)):
             return super()._make_plan(ranks, count, past)
         # NeMo allows this, because nodes get added as a ramp-up goes on. The micro-batches are still well defined.
         warnings.warn(
@@ -47,7 +48,7 @@ class BaseMegatronSampler(SequentialDropIn):
             f"{round_}. Each round counts as a step instead, in state_dict() and global_batches() too.",
             stacklevel=2,
         )
-        by_rounds = copy.copy(self)
+        by_rounds: BaseMegatronSampler = copy.copy(self)
         by_rounds.global_batch_size = round_
         return by_rounds._make_plan(ranks, count, past)
 
@@ -62,7 +63,7 @@ class MegatronPretrainingSampler(BaseMegatronSampler):
     def _get_padding_indices(self, pad_samples_num: int) -> Iterable[Any]:
         return range(-1, -1 - pad_samples_num, -1)
 
-    def _with_padding(self, plan: Plan, batches: Batches) -> Batches:
+    def _with_padding(self, plan: Plan, batches: Indices) -> Indices:
         padding: list[Any] = []
         for count, batch in batches:
             if batch[-1] < 0 and not padding:
@@ -140,7 +141,7 @@ class MegatronVisionPretrainingRandomSampler(MegatronPretrainingRandomSampler):
 class BaseMegatronBatchSampler(SequentialDropIn):
     """The base of the samplers that yield a rank's share of each step. A subclass may bring its own `__iter__`."""
 
-    _strided = True
+    _layout = "strided"
     _whole_steps = True
 
     def __init__(
@@ -202,4 +203,6 @@ class MegatronPretrainingRandomBatchSampler(RandomDropIn, BaseMegatronBatchSampl
         self._require_samples(size, "one global batch")
         return size
 
-    last_batch_size = derived[int](lambda self: self.total_samples % self._final_original_size(self._plan().layout))
+    last_batch_size = derived[int](
+        lambda self: self.total_samples % self._final_original_size(self._planned().plan.layout)
+    )

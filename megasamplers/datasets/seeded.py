@@ -48,7 +48,7 @@ class RandomSeedDataset(Dataset[Any]):
         return len(self.dataset)
 
     def __getitem__(self, idx: Any) -> Any:
-        with _seeded(self.curr_seed + (0 if idx is None else int(idx))):
+        with seeded(self.curr_seed + (0 if idx is None else int(idx))):
             return self.dataset[idx]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -66,7 +66,7 @@ class MegatronRandomSeedDataset(RandomSeedDataset):
 
 
 @contextlib.contextmanager
-def _seeded(seed: int) -> Iterator[None]:
+def seeded(seed: int) -> Iterator[None]:
     # torch.manual_seed would also reseed every GPU, and with it the model's dropout.
     states = torch.default_generator.get_state(), np.random.get_state(), random.getstate()
     try:

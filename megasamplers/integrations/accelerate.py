@@ -12,6 +12,7 @@ from megasamplers.errors import SamplerConfigError
 from megasamplers.loading.global_batch import GlobalBatch
 from megasamplers.loading.loader import ResumableLoader
 from megasamplers.sampling.plan import Plan
+from megasamplers.sampling.sampler import cursor_of
 
 try:
     from accelerate import Accelerator
@@ -32,18 +33,20 @@ def prepare(accelerator: Accelerator, loader: ResumableLoader) -> ResumableLoade
     """
     if not isinstance(loader, ResumableLoader):
         raise SamplerConfigError(f"loader={shown(loader)} must be a ResumableLoader. build_dataloader makes one.")
-    loader = loader._source if isinstance(loader, _PreparedLoader) else loader
+    loader = loader.source if isinstance(loader, _PreparedLoader) else loader
     sampler = loader.batch_sampler
     _check_ranks(accelerator, sampler)
-    plan = sampler._plan()
-    if sampler._from_zero and _micro_batches(plan, 0) > 1:
+    plan = cursor_of(sampler).plan
+    if cursor_of(sampler, planned=False).from_zero and plan.batches_in_step(0) > 1:
         warnings.warn(
             f"With global_batch_size={sampler.global_batch_size}, padding can reach beyond the last batch, where "
             "gather_for_metrics doesn't drop it. Leave global_batch_size out, or drop the rows marked is_padding.",
             stacklevel=2,
         )
     # An evaluation has no position to save, and a resumed run may well have other evaluation sets.
-    if not sampler._from_zero and not any(known is loader for known in accelerator._custom_objects):
+    if not cursor_of(sampler, planned=False).from_zero and not any(
+        known is loader for known in accelerator._custom_objects
+    ):
         accelerator.register_for_checkpointing(loader)
     vars(loader)["_is_accelerate_prepared"] = True  # accelerator.prepare passes over what has this mark.
     return _PreparedLoader(accelerator, loader)
@@ -54,20 +57,21 @@ class _PreparedLoader(ResumableLoader):
 
     def __init__(self, accelerator: Accelerator, source: ResumableLoader) -> None:
         vars(self).update(vars(source))
-        self._accelerator, self._source = accelerator, source
+        self._accelerator, self.source = accelerator, source
         self.end_of_dataloader, self.remainder = False, -1  # Accelerate reads these from its active loader.
 
     def __iter__(self) -> Generator[Any, None, None]:  # type: ignore[override]
         sampler, gradient_state = self.batch_sampler, self._accelerator.gradient_state
-        start = sampler._last_complete_step(sampler._plan())
+        start = cursor_of(sampler).step_start
+        end = cursor_of(sampler).next_pass().stop
         self._before_batch(start)
         self.end_of_dataloader, self.remainder = False, -1
         gradient_state._add_dataloader(self)
         try:
-            for batch in self._source:
-                stop, self.is_padding = self.consumed_samples, self._source.is_padding
-                self.end_of_dataloader = stop == sampler._last_pass.stop
-                self.remainder = _real_rows(sampler._plan(), start, stop) if self.end_of_dataloader else -1
+            for batch in self.source:
+                stop, self.is_padding = self.consumed_samples, self.source.is_padding
+                self.end_of_dataloader = stop == end
+                self.remainder = _real_rows(cursor_of(sampler).plan, start, stop) if self.end_of_dataloader else -1
                 yield self._on_device(batch)
                 if not self.end_of_dataloader:
                     self._before_batch(start := stop)
@@ -75,17 +79,17 @@ class _PreparedLoader(ResumableLoader):
             gradient_state._remove_dataloader(self)
 
     def global_batches(self) -> Iterator[GlobalBatch]:
-        return map(self._begin_step, self._source.global_batches())
+        return map(self._begin_step, self.source.global_batches())
 
     def _begin_step(self, step: GlobalBatch) -> GlobalBatch:
         self._restart_accumulation()
         return replace(step, micro_batches=[self._on_device(batch) for batch in step])
 
     def _before_batch(self, start: int) -> None:
-        plan = self.batch_sampler._plan()
+        plan = cursor_of(self.batch_sampler).plan
         if not self._sets_steps() or plan.layout.whole_steps or plan.steps.floor(start) != start:
             return
-        accumulation, needed = self._accelerator.gradient_accumulation_steps, _micro_batches(plan, start)
+        accumulation, needed = self._accelerator.gradient_accumulation_steps, plan.batches_in_step(start)
         if accumulation not in (1, needed):  # With 1, the loop does any accumulation by itself.
             raise SamplerConfigError(
                 f"gradient_accumulation_steps={accumulation}, but the step at consumed_samples={start} has {needed} "
@@ -100,7 +104,8 @@ class _PreparedLoader(ResumableLoader):
             self._accelerator.step = 0
 
     def _sets_steps(self) -> bool:
-        return not self.batch_sampler._from_zero and getattr(self.batch_sampler, "_size", None) is not None
+        cursor = cursor_of(self.batch_sampler)
+        return not cursor.from_zero and cursor.plan.steps_given
 
     def _on_device(self, batch: Any) -> Any:
         accelerator = self._accelerator
@@ -122,12 +127,10 @@ def _check_ranks(accelerator: Accelerator, sampler: Any) -> None:
         )
 
 
-def _micro_batches(plan: Plan, start: int) -> int:
-    return 1 if plan.layout.whole_steps else plan.steps.size_at(start) // plan.layout.round
-
-
 def _real_rows(plan: Plan, start: int, stop: int) -> int:
     """How many leading rows of the gathered batch `[start, stop)` to keep. To Accelerate, 0 means all."""
-    if plan.epoch_end != "padded" or plan.layout.strided:  # Strided padding doesn't come last once it is gathered.
+    if (
+        plan.epoch_end != "padded" or plan.layout.name != "contiguous"
+    ):  # Strided padding doesn't come last once it is gathered.
         return 0
     return int((plan.order.take(range(start, stop)) >= 0).sum())

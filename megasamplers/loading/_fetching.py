@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset, get_worker_info
 
-from megasamplers._values import MAX_SAMPLES
 from megasamplers.datasets.padded import marked, without_loss
 from megasamplers.datasets.seeded import fetching_epoch
-from megasamplers.errors import SamplerConfigError
-from megasamplers.sampling.engine import Sampler
-from megasamplers.sampling.passes import Span
-from megasamplers.sampling.plan import Batches, Plan
+from megasamplers.sampling.dealer import Batch
+from megasamplers.sampling.plan import Plan
 
 
 class Request(NamedTuple):
@@ -38,42 +34,14 @@ class Fetched:
         return Fetched(self.count, pin_memory(self.batch), self.padding)
 
 
-def requests(sampler: Sampler, plan: Plan, span: Span) -> Iterator[Request]:
-    """The batches of one pass. Working them out doesn't move the sampler, so workers may run ahead freely."""
-    own_loop = sampler._has_own_loop
-    share, start, stop, epoch_at = sampler._share(plan), span.start, span.stop or MAX_SAMPLES, plan.order.epoch_at
-    for count, batch in _from_own_loop(sampler, plan, start, stop) if own_loop else plan.batches(share, start, stop):
-        epochs = [epoch_at(start)] * len(batch)
-        if epoch_at(count - 1) != epoch_at(start):
-            exact = [epoch_at(position) for position in plan.positions(share, start, count).tolist()]
-            epochs = exact if len(exact) == len(batch) else epochs
-        padding = [index is None or index < 0 for index in batch]
-        indices = [sampler._filler if pad else index for index, pad in zip(batch, padding, strict=True)]
-        yield Request(count, indices, epochs, padding, plan.epoch_end == "padded")
-        start = count
-
-
-def _from_own_loop(sampler: Sampler, plan: Plan, count: int, stop: int) -> Batches:
-    """A subclass's own `__iter__` decides the indices. It runs on a copy, which may or may not keep its count."""
-    scout = copy.copy(sampler)
-    scout._warned = True  # type: ignore[attr-defined]  # Its seeks are no resumes.
-    while True:
-        scout.consumed_samples = before = count
-        # What the loop does to its epoch is lost with the copy, so an assigned one moves on with the position instead.
-        vars(scout).pop("epoch", None)
-        if "epoch" in vars(sampler):
-            scout.epoch = sampler.epoch + plan.order.epoch_at(count) - plan.order.epoch_at(sampler._epoch_given_at)
-        for batch in scout:
-            at_least = plan.steps.ceil(count + 1) if plan.layout.whole_steps else count + plan.layout.round
-            count = min(max(scout.consumed_samples, at_least), stop)
-            yield count, batch
-            if count == stop:
-                return
-        if count == before:
-            raise SamplerConfigError(
-                f"{type(sampler).__name__}.__iter__ yields nothing at consumed_samples={count}. Under a "
-                "ResumableLoader it has to go on to the next epoch from there."
-            )
+def requests(plan: Plan, batches: Iterator[Batch]) -> Iterator[Request]:
+    """Padding is fetched as a real sample."""
+    may_pad = plan.epoch_end == "padded"
+    for count, indices, epochs in batches:
+        padding = [index < 0 for index in indices]
+        if True in padding:
+            indices = [plan.filler if index < 0 else index for index in indices]
+        yield Request(count, indices, epochs, padding, may_pad)
 
 
 class Feed:

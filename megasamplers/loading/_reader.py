@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SubsetR
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.loading._rows import count_rows, recognised
 from megasamplers.loading.loader import ResumableLoader
-from megasamplers.sampling.engine import Sampler
+from megasamplers.sampling.cursor import Start
+from megasamplers.sampling.sampler import Sampler, cursor_of
 
 
 class Position(NamedTuple):
@@ -88,8 +89,8 @@ class Reader:
         if self._opened and not self._stateful and isinstance(self._loader, Iterator):
             raise StateMismatchError("The loader is an iterator that has been read from. Load into a fresh one.")
         samplers = [] if self._stateful else samplers_of(self._loader)
-        ours = [one for one in samplers if isinstance(one, Sampler) and not one._from_zero]
-        if any(epoch or (self._opened and not one._rewinds) for one in ours):
+        starts = {cursor_of(one).start for one in samplers if isinstance(one, Sampler)} - {Start.ZERO}
+        if (epoch and starts) or (self._opened and Start.LAST_STEP in starts):
             raise StateMismatchError(
                 f"A plain DataLoader can't move its sampler to epoch {epoch}. Use a ResumableLoader."
             )
@@ -174,12 +175,12 @@ class Reader:
     def _position_after(self, count: int) -> Position:
         if not self._resumable:
             return Position(count, saved=self._save())
-        sampler, state = self._loader.batch_sampler, self._loader.state_dict()
-        if sampler._from_zero:
+        cursor = cursor_of(self._loader.batch_sampler)
+        if cursor.from_zero:
             return Position(saved=self._save())
         # Its state is the last complete step. Going back there is right if that step is made of whole rounds. If not,
         # it isn't the trainer's step, and the batches dealt or skipped since then must not come again.
-        plan, start, now = sampler._plan(), state["consumed_samples"], self._loader.consumed_samples
+        plan, start, now = cursor.plan, cursor.step_start, cursor.count
         since, in_step = (plan.count_batches(start, stop) for stop in (now, plan.steps.ceil(now)))
         if since % self._per_round or in_step % self._per_round or count - since < self.start.skip:
             return Position(count, since, self._save())

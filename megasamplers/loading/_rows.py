@@ -85,6 +85,20 @@ def split(batch: Any, size: int, filler: list[Any] | None, slice_fn: SliceFn | N
     return _cut(batch, [rows // size + (rank < rows % size) for rank in range(size)], rows, slice_fn)
 
 
+def split_by_size(batch: Any, rows: int, size: int, collate_fn: Any) -> list[Any]:
+    """Cuts a batch of `rows` samples into micro-batches. What lacks a row for each sample goes whole to all."""
+
+    def has_rows(node: Any) -> bool:
+        if not (_is_array(node) or type(node) in (list, tuple)) or len(node) != rows:
+            return False
+        if collate_fn is default_collate:  # It turns every list into a list of fields, unless it holds strings.
+            return _is_array(node) or isinstance(node[0], str | bytes)
+        # With as many fields as rows, (inputs, labels) looks like a list of samples, but each item has the rows.
+        return _is_array(node) or collate_fn is list or node is not batch or not all(map(has_rows, node))
+
+    return [_slice(batch, slice(start, start + size), has_rows) for start in range(0, rows, size)]
+
+
 def _fill(batches: list[Any], size: int, filler: list[Any], slice_fn: SliceFn | None) -> list[Share]:
     real_rows = rows = sum(map(count_rows, batches))
     each, spare = -(-real_rows // size), itertools.cycle(filler)
@@ -116,8 +130,8 @@ def _cut(batch: Any, counts: list[int], real_rows: int, slice_fn: SliceFn | None
     return shares
 
 
-def _slice(batch: Any, rows: slice) -> Any:
-    return _map_columns(lambda columns: columns[0][rows], [batch])
+def _slice(batch: Any, rows: slice, is_column: Any = None) -> Any:
+    return _map_columns(lambda columns: columns[0][rows], [batch], is_column)
 
 
 def _join(batches: list[Any]) -> Any:
@@ -133,9 +147,12 @@ def _concatenate(columns: list[Any]) -> Any:
     return torch.cat(columns) if isinstance(first, torch.Tensor) else np.concatenate(columns)
 
 
-def _map_columns(function: Callable[[list[Any]], Any], batches: list[Any]) -> Any:
-    """One batch, made by calling `function` on the matching columns of all. A column has an entry for each row."""
-    rows = [count_rows(batch) for batch in batches]
+def _map_columns(function: Callable[[list[Any]], Any], batches: list[Any], is_column: Any = None) -> Any:
+    """One batch, made by calling `function` on the matching columns of all. A column has an entry for each row.
+
+    A caller that knows the number of rows says what `is_column`. Any other array then belongs to no row, and is kept.
+    """
+    rows = [] if is_column else [count_rows(batch) for batch in batches]
     found = False
 
     def visit(nodes: list[Any], path: str) -> Any:
@@ -143,10 +160,10 @@ def _map_columns(function: Callable[[list[Any]], Any], batches: list[Any]) -> An
         first, children = nodes[0], [_children(node) for node in nodes]
         if any(type(node) is not type(first) for node in nodes):
             raise _NoCommonRowsError(f"{path} differs in type between batches.")
-        if all(map(_is_column, nodes, rows, batches)):
+        if all(map(is_column, nodes) if is_column else map(_is_column, nodes, rows, batches)):
             found = True
             return function(nodes)
-        if _is_array(first):
+        if _is_array(first) and not is_column:
             raise _NoCommonRowsError(
                 f"{path} has {len(first)} rows where the batch has {rows[0]}. Pass a slice_fn that can cut it."
             )
@@ -161,7 +178,8 @@ def _map_columns(function: Callable[[list[Any]], Any], batches: list[Any]) -> An
     result = visit(batches, "batch")
     if not found:
         raise _NoCommonRowsError(
-            f"split_batches=True can't find rows in a {type(batches[0]).__name__}. Collate into tensors or lists."
+            f"The batch can't be split: the loader can't find rows in a {type(batches[0]).__name__}. Collate into "
+            "tensors, dicts, dataclasses or lists with one row for each sample."
         )
     return result
 

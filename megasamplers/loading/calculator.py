@@ -15,6 +15,7 @@ import torch
 
 from megasamplers.errors import SamplerConfigError
 from megasamplers.loading.global_batch import GlobalBatch
+from megasamplers.sampling.sampler import cursor_of
 
 _OPT_OUT = "If this loader is not the one that Megatron trains on, set loader.check_calculator = False."
 
@@ -23,7 +24,7 @@ def checked_steps(loader: Any, steps: Iterator[GlobalBatch]) -> Iterator[GlobalB
     """`steps`, each checked before any of it is read."""
     sampler, last_start, last_stop = loader.batch_sampler, None, None
     while True:
-        start = sampler._last_complete_step(sampler._plan())
+        start = cursor_of(sampler).step_start
         if calculator := live_calculator(loader):
             check_sizes(calculator, sampler, start)
             # A loop may update the calculator once it has the batch, so the calculator may be one step behind.
@@ -42,13 +43,13 @@ def live_calculator(loader: Any) -> Any:
         return None
     sampler, dataset = loader.batch_sampler, loader.dataset
     split = getattr(getattr(dataset, "split", getattr(dataset, "index_split", None)), "name", None)
-    evaluating = sampler._from_zero or split in ("valid", "test") or not torch.is_grad_enabled()
+    evaluating = cursor_of(sampler).from_zero or split in ("valid", "test") or not torch.is_grad_enabled()
     return None if evaluating or sampler.micro_batch_size is None else calculator
 
 
 def check_sizes(calculator: Any, sampler: Any, start: int, with_steps: bool = True) -> None:
     """Raises unless the calculator, once updated to `start`, describes the sampler's step from there."""
-    plan, updated = sampler._plan(), _updated(calculator, start)
+    plan, updated = cursor_of(sampler).plan, _updated(calculator, start)
     size, micro_batch_size = updated.get_current_running_global_batch_size(), updated.get_micro_batch_size()
     theirs = (size, micro_batch_size, size // max(updated.get(), 1) // micro_batch_size)
     ours = (plan.steps.size_at(start) if with_steps else size, *plan.layout[:2])

@@ -16,7 +16,7 @@ from megasamplers.loading._reader import Position, Reader, samplers_of
 from megasamplers.loading._rows import Share, SliceFn, count_rows, deal, split, whole_share
 from megasamplers.loading._scatter import Scatter
 from megasamplers.ranks import NoGroupYetError, find_ranks
-from megasamplers.sampling.token_budget import TokenBudgetSampler
+from megasamplers.sampling.token_budget import BudgetSampler
 
 __all__ = ["DispatchLoader"]
 
@@ -73,7 +73,7 @@ class DispatchLoader:
             raise SamplerConfigError("replicate=True sends whole batches. Drop it, or split_batches and slice_fn.")
         if slice_fn is not None and not callable(slice_fn):
             raise SamplerConfigError(f"slice_fn={shown(slice_fn)} must be a function or None.")
-        self._slice_fn, self._per_round = slice_fn, 1 if self._split or self._replicate else self._size
+        self._slice_fn, self.batches_per_round = slice_fn, 1 if self._split or self._replicate else self._size
         self._device, self._non_blocking = _device(device), flag("non_blocking", non_blocking)
         self.end_of_dataloader, self.remainder, self.real_rows = False, -1, 0
         self._running: object | None = None
@@ -83,11 +83,11 @@ class DispatchLoader:
             _check_loader(loader, self._size, self._replicate or flag("sharded", sharded))
             self._drop_last = flag("drop_last", getattr(loader, "drop_last", False) if drop_last is None else drop_last)
             # Cutting a token budget's batches anew could take one over the budget.
-            self._recut = not any(isinstance(one, TokenBudgetSampler) for one in samplers_of(loader))
+            self._recut = not any(isinstance(one, BudgetSampler) for one in samplers_of(loader))
             self._reader = Reader(
                 loader,
-                self._per_round,
-                skip=whole("skip_batches", skip_batches) * self._per_round,
+                self.batches_per_round,
+                skip=whole("skip_batches", skip_batches) * self.batches_per_round,
                 min_rows=(self._size if self._split else 1) if self._drop_last else None,
                 keep_filler=self._size > 1 and not (self._drop_last or self._replicate),
             )

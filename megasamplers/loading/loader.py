@@ -12,21 +12,13 @@ from torch.utils.data import DataLoader
 
 from megasamplers._values import shown
 from megasamplers.errors import SamplerConfigError
-from megasamplers.loading._fetching import Feed, Fetched, Fetcher, requests, start_worker
+from megasamplers.loading import assembler, frameworks
+from megasamplers.loading._fetching import Feed, Fetched, Fetcher, Request, requests, start_worker
 from megasamplers.loading.calculator import checked_steps
-from megasamplers.loading.global_batch import GlobalBatch, split
-from megasamplers.sampling.engine import Sampler
-from megasamplers.sampling.passes import Span
-from megasamplers.sampling.plan import Plan
+from megasamplers.loading.global_batch import GlobalBatch
+from megasamplers.sampling.cursor import Pass, Start
+from megasamplers.sampling.sampler import Sampler, batches_of, cursor_of
 
-# Lightning passes these, at values that mean nothing, when it copies a loader.
-_NEUTRAL = {
-    "batch_size": (1,),
-    "shuffle": (None, False),
-    "sampler": (None,),
-    "drop_last": (False,),
-    "in_order": (True,),
-}
 _PASSED_ON = (
     "num_workers",
     "pin_memory",
@@ -50,28 +42,23 @@ class ResumableLoader(DataLoader[Any]):
     check_calculator = True  # Whether global_batches() must agree with a live Megatron micro-batch calculator.
 
     def __init__(self, dataset: Any, batch_sampler: Any, **dataloader_kwargs: Any) -> None:
-        # Trainer.predict builds the loader again, around a wrapper of its sampler.
-        batch_sampler = getattr(batch_sampler, "_batch_sampler", batch_sampler)
+        batch_sampler = frameworks.unwrapped(batch_sampler)
         if not isinstance(batch_sampler, Sampler):
             raise SamplerConfigError(
                 f"batch_sampler={shown(batch_sampler)} is not a megasamplers sampler, so its position is unknown."
             )
-        for name, neutral in _NEUTRAL.items():
-            if (value := dataloader_kwargs.pop(name, neutral[0])) not in neutral:
-                raise SamplerConfigError(
-                    f"{name}={shown(value)} can't be used: the sampler decides that. Leave it out."
-                )
+        options = frameworks.without_neutral(dataloader_kwargs)
         try:
-            super().__init__(dataset, batch_sampler=batch_sampler, **dataloader_kwargs)
+            super().__init__(dataset, batch_sampler=batch_sampler, **options)
         except ValueError as error:
             raise SamplerConfigError(f"The DataLoader options don't work: {error}") from None
+        frameworks.forget_recorded_arguments(self)
         _check_length(dataset, batch_sampler.total_samples)
-        if batch_sampler._built:
-            _check_no_rank_starves(batch_sampler._built, batch_sampler.consumed_samples)
-        # predict would repeat the arguments it has recorded, and give batch_sampler twice. Now it reads attributes.
-        if "batch_sampler" in vars(self).get("__pl_saved_arg_names", ()):
-            del vars(self)["__pl_saved_args"]
-        batch_sampler._rewinds = False
+        cursor = cursor_of(batch_sampler, planned=False)
+        if cursor.plan:
+            assembler.check_no_rank_starves(cursor.plan, cursor.count)
+        if cursor.start is Start.UNFINISHED_PASS:  # That is for plain loaders, whose workers run the sampler ahead.
+            cursor.start = Start.LAST_STEP
         self.is_padding: list[bool] = []
         self._inner: DataLoader[Fetched] | None = None
 
@@ -92,42 +79,29 @@ class ResumableLoader(DataLoader[Any]):
         self.batch_sampler.load_state_dict(state, strict)
 
     def __iter__(self) -> Generator[Any, None, None]:  # type: ignore[override]
-        return self.batch_sampler._walk(Span(), self._fetch)
+        cursor = cursor_of(self.batch_sampler)
+        this = cursor.next_pass()
+        assembler.check_no_rank_starves(cursor.plan, this.start)
+        yield from cursor.walk(this, self._fetch(requests(cursor.plan, batches_of(self.batch_sampler, this)), this))
 
     def global_batches(self) -> Iterator[GlobalBatch]:
         """One GlobalBatch for each step, for ever. A step counts as consumed once it has been yielded."""
-        _check_no_rank_starves(self.batch_sampler._plan(), self.consumed_samples, micro_batches=True)
-        return checked_steps(self, self._steps())
+        assembler.check_no_rank_starves(cursor_of(self.batch_sampler).plan, self.consumed_samples, micro_batches=True)
+        return checked_steps(self, assembler.global_batches(self))
 
-    def _steps(self) -> Iterator[GlobalBatch]:
-        sampler = self.batch_sampler
-        while True:
-            micro_batches: list[Any] = []
-            padding: list[list[bool]] = []
-            for batch in self:
-                steps, count, rows = sampler._built.steps, self.consumed_samples, len(self.is_padding)
-                size = sampler.micro_batch_size or rows
-                micro_batches += self._micro_batches(batch)
-                padding += [self.is_padding[start : start + size] for start in range(0, rows, size)]
-                if steps.floor(count) == count:
-                    yield GlobalBatch(micro_batches, steps.count(count), count, padding)
-                    micro_batches, padding = [], []
+    def stop_workers(self) -> None:
+        """Lets persistent workers go once no pass needs them. The next pass starts new ones."""
+        self._inner = None
 
-    def _micro_batches(self, batch: Any) -> list[Any]:
-        """The latest batch as micro-batches. That of a batch sampler is the rank's whole share of a step."""
-        sampler, rows = self.batch_sampler, len(self.is_padding)
-        if not sampler._built.layout.whole_steps:
-            return [batch]
-        return split(batch, rows, sampler.micro_batch_size or rows, self.collate_fn)
-
-    def _fetch(self, plan: Plan, span: Span) -> Iterator[tuple[int, Any]]:
-        _check_no_rank_starves(plan, span.start)
-        if not self.batch_sampler._has_own_loop:
-            self.batch_sampler._pass_begins(plan, span)
+    def _fetch(self, wanted: Iterator[Request], this: Pass) -> Iterator[tuple[int, Any]]:
         inner = self._inner if self._inner is not None and self.persistent_workers else self._new_inner()
-        inner.sampler.requests = requests(self.batch_sampler, plan, span)  # type: ignore[attr-defined]
+        inner.sampler.requests = wanted  # type: ignore[attr-defined]
         # torch draws the workers' seeds from the global RNG unless it is given a generator.
-        entropy = hashlib.sha256(repr((torch.initial_seed(), self.batch_sampler.data_parallel_rank, span)).encode())
+        stop = None if cursor_of(self.batch_sampler).endless else this.stop
+        seed = (
+            f"({torch.initial_seed()}, {self.batch_sampler.data_parallel_rank}, Span(start={this.start}, stop={stop}))"
+        )
+        entropy = hashlib.sha256(seed.encode())  # Other text would change the augmentations of runs in progress.
         inner.generator = self.generator or torch.Generator().manual_seed(int(entropy.hexdigest()[:15], 16))
         self._inner = inner
         try:
@@ -135,7 +109,7 @@ class ResumableLoader(DataLoader[Any]):
                 self.is_padding = fetched.padding
                 yield fetched.count, fetched.batch
         except Exception:
-            self._inner = None  # A persistent worker may have died. The next pass starts new ones.
+            self.stop_workers()  # One may have died.
             raise
 
     def _new_inner(self) -> DataLoader[Fetched]:
@@ -144,11 +118,7 @@ class ResumableLoader(DataLoader[Any]):
         return DataLoader(fetcher, batch_size=None, sampler=Feed(), worker_init_fn=start_worker, **options)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_is_accelerate_prepared" and self.batch_sampler.data_parallel_size > 1:  # Accelerate asks first.
-            raise SamplerConfigError(
-                "accelerator.prepare would split this loader's batches among the ranks a second time.\n"
-                "Use megasamplers.integrations.accelerate.prepare(accelerator, loader)."
-            )
+        frameworks.answer_probe(self, name)
         return super().__getattribute__(name)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -167,12 +137,3 @@ def _check_length(dataset: Any, total_samples: int) -> None:
         )
     if length > total_samples:
         warnings.warn(f"The dataset has {length} samples, but the sampler uses only {total_samples}.", stacklevel=3)
-
-
-def _check_no_rank_starves(plan: Plan, start: int, micro_batches: bool = False) -> None:
-    if plan.ever_starves_a_rank(start, micro_batches):
-        raise SamplerConfigError(
-            f"With drop_last=False, the last batch of total_samples={plan.order.total_samples} leaves some rank with "
-            "nothing to load.\nUse padding (pad_samples_to_global_batch_size=True, or EvaluationSampler) or "
-            "drop_last=True."
-        )

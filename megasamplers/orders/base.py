@@ -11,27 +11,36 @@ import numpy as np
 from megasamplers._values import MAX_SAMPLES, shown, whole
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 
+# The first release had these under other names. Subclasses that use them still work.
+_EARLIER_NAMES = {"kind": "_kind", "arguments": "_arguments", "indices_at": "_take", "position_of": "_locate"}
+
 
 class Order(abc.ABC):
     """An endless, immutable stream of sample indices, epoch after epoch. Its output never changes between releases."""
 
-    _kind: ClassVar[str]  # Its name in saved state.
-    _arguments: ClassVar[tuple[str, ...]]  # The attributes that define it, named as its constructor takes them.
-    _strided = False  # Whether ranks take turns sample by sample, unless the sampler is told otherwise.
-    _pads = False  # Whether some positions hold padding.
+    kind: ClassVar[str]  # Its name in saved state.
+    arguments: ClassVar[tuple[str, ...]]  # The attributes that define it, named as its constructor takes them.
+    strided = False  # Whether ranks take turns sample by sample, unless the sampler is told otherwise.
+    pads = False  # Whether some positions hold padding.
 
     total_samples: int
-    _epoch_size: int
+    _epoch_size = 0  # If an epoch has another number of positions than total_samples.
+
+    def __init_subclass__(cls) -> None:
+        for names in _EARLIER_NAMES.items():
+            for given, other in (names, names[::-1]):
+                if given in vars(cls) and other not in vars(cls):
+                    setattr(cls, other, vars(cls)[given])
 
     def take(self, positions: range | Sequence[int] | np.ndarray) -> np.ndarray:
         """The sample indices at `positions`, as int64 in the same shape. Padding is negative."""
         array = _checked_positions(positions)
-        return self._take(array.ravel()).reshape(array.shape) if array.size else np.empty(array.shape, np.int64)
+        return self.indices_at(array.ravel()).reshape(array.shape) if array.size else np.empty(array.shape, np.int64)
 
     def locate(self, index: int, epoch: int = 0) -> int | None:
         """The position at which `epoch` uses sample `index`, or None if it leaves that sample out."""
         index, epoch = whole("index", index), whole("epoch", epoch)
-        position = self._locate(index, epoch) if index < self.total_samples else None
+        position = self.position_of(index, epoch) if index < self.total_samples else None
         return position if position is None or position <= MAX_SAMPLES else None
 
     def skipping(self, ranges: Iterable[Sequence[int]]) -> Order:
@@ -43,50 +52,61 @@ class Order(abc.ABC):
 
     def epoch_at(self, position: int) -> int:
         """The epoch, from 0, that `position` lies in."""
-        return position // self._epoch_size
+        return position // (self._epoch_size or self.total_samples)
 
     def epoch_start(self, epoch: int) -> int:
         """The first position of `epoch`."""
-        return epoch * self._epoch_size
+        return epoch * (self._epoch_size or self.total_samples)
 
     @abc.abstractmethod
-    def _take(self, positions: np.ndarray) -> np.ndarray:
+    def indices_at(self, positions: np.ndarray) -> np.ndarray:
         """`take` for a flat, checked, non-empty int64 array, which it must neither change nor return."""
 
-    @abc.abstractmethod
-    def _locate(self, index: int, epoch: int) -> int | None: ...
+    def sample_epochs(self, positions: np.ndarray) -> np.ndarray:
+        """For such an array, the epoch in which each position's sample is used. In a blend, that of its source."""
+        first = self.epoch_at(int(positions.min()))
+        if first == self.epoch_at(int(positions.max())):
+            return np.full(len(positions), first)
+        return np.array([self.epoch_at(position) for position in positions.tolist()])
 
-    def _continuing(self, saved: Order, position: int) -> Order:
+    def position_of(self, index: int, epoch: int) -> int | None:
+        """`locate` for checked arguments. Unless a subclass knows better, it searches the epoch."""
+        found = np.flatnonzero(self.take(range(self.epoch_start(epoch), self.epoch_start(epoch + 1))) == index)
+        return self.epoch_start(epoch) + int(found[0]) if len(found) else None
+
+    def continuing(self, saved: Order, position: int) -> Order:
         """The order that has the past of `saved` up to `position`, and this one's future. Raises if there is none."""
-        self._require_same(saved, *self._arguments)
+        require_same(saved, self, *self.arguments)
         return self
 
-    def _require_same(self, saved: Order, *names: str) -> None:
-        if saved._kind != self._kind:
-            raise mismatch("the kind of order", saved._kind, self._kind)
-        for name in names:
-            if getattr(saved, name) != getattr(self, name):
-                raise mismatch(name, getattr(saved, name), getattr(self, name))
-
-    def _spec(self) -> dict[str, Any]:
-        """Enough, in JSON types, to build this order again."""
-        return {"kind": self._kind, **{name: _as_json(getattr(self, name)) for name in self._arguments}}
-
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Order) and self._spec() == other._spec())
+        return self is other or (isinstance(other, Order) and spec_of(self) == spec_of(other))
 
     def __hash__(self) -> int:
-        return hash((self._kind, self.total_samples))
+        return hash((self.kind, self.total_samples))
 
     def __repr__(self) -> str:
-        values = ((name, getattr(self, name)) for name in self._arguments)
+        values = ((name, getattr(self, name)) for name in self.arguments)
         arguments = (f"{name}={value if isinstance(value, Order) else shown(value)}" for name, value in values)
         return f"{type(self).__name__}({', '.join(arguments)})"
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not name.startswith("_") and hasattr(self, name):
+        if not name.startswith("_") and name in vars(self):
             raise AttributeError(f"An order is immutable. Build a new one with the {name} that you want.")
         super().__setattr__(name, value)
+
+
+def spec_of(order: Order) -> dict[str, Any]:
+    """Enough, in JSON types, to build `order` again or to recognise it."""
+    return {"kind": order.kind, **{name: _as_json(getattr(order, name)) for name in order.arguments}}
+
+
+def require_same(saved: Order, current: Order, *names: str) -> None:
+    if saved.kind != current.kind:
+        raise mismatch("the kind of order", saved.kind, current.kind)
+    for name in names if saved is not current else ():
+        if getattr(saved, name) != getattr(current, name):
+            raise mismatch(name, getattr(saved, name), getattr(current, name))
 
 
 def mismatch(what: str, saved: Any, current: Any) -> StateMismatchError:
@@ -138,5 +158,5 @@ def _checked_positions(positions: Any) -> np.ndarray:
 
 def _as_json(value: Any) -> Any:
     if isinstance(value, Order):
-        return value._spec()
+        return spec_of(value)
     return [_as_json(item) for item in value] if isinstance(value, tuple) else value

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
@@ -32,8 +32,8 @@ class BlendedOrder(Order):
     [0, 10, 1, 11, 2, 10, 3, 11]
     """
 
-    _kind = "blended"
-    _arguments = ("orders", "weights", "changes", "names")
+    kind = "blended"
+    arguments = ("orders", "weights", "changes", "names")
 
     def __init__(
         self,
@@ -46,13 +46,13 @@ class BlendedOrder(Order):
         self.orders: tuple[Order, ...] = tuple(listed("orders", orders))
         whole("the number of sources in the blend", len(self.orders), 1, MAX_SOURCES)
         for order in self.orders:
-            if not isinstance(order, Order) or order._pads:
+            if not isinstance(order, Order) or order.pads:
                 raise SamplerConfigError(f"orders holds {shown(order)}. Give one order for each source.")
         self._nesting: int = 1 + max(getattr(getattr(order, "order", order), "_nesting", 0) for order in self.orders)
         whole("the nesting of blends in blends", self._nesting, 1, _MAX_NESTING)
         self.names = None if names is None else tuple(str(name) for name in self._per_source("names", names))
-        self._offsets = [0, *accumulate(order.total_samples for order in self.orders)]
-        self.total_samples = self._epoch_size = whole("total_samples", self._offsets[-1])
+        self.offsets = [0, *accumulate(order.total_samples for order in self.orders)]
+        self.total_samples = whole("total_samples", self.offsets[-1])
 
         stages = {0: self._in_lowest_terms("weights", weights)}
         given = changes.items() if isinstance(changes, Mapping) else pairs("changes", changes or ())
@@ -84,15 +84,15 @@ class BlendedOrder(Order):
             raise SamplerConfigError(f"{name}={shown(weights)} spans too many digits. Use 0 for a source left out.")
         return tuple(weight // common for weight in scaled)
 
-    def _drawn(self, position: int) -> np.ndarray:
+    def drawn(self, position: int) -> np.ndarray:
         """How many samples each source gives before `position`."""
         stage = bisect_right(self._starts, position) - 1
         return self._drawn_before[stage] + self._mixes[stage].counts(position - self._starts[stage])
 
-    def _source_of(self, index: int) -> int:
-        return bisect_right(self._offsets, index) - 1
+    def source_of(self, index: int) -> int:
+        return bisect_right(self.offsets, index) - 1
 
-    def _take(self, positions: np.ndarray) -> np.ndarray:
+    def indices_at(self, positions: np.ndarray) -> np.ndarray:
         sources, turns = np.empty_like(positions), np.empty_like(positions)
         for start in range(0, len(positions), _PIECE):
             piece = slice(start, start + _PIECE)
@@ -100,21 +100,21 @@ class BlendedOrder(Order):
                 source, turn = self._mixes[stage].deal(positions[piece][places] - self._starts[stage])
                 sources[piece][places], turns[piece][places] = source, turn + self._drawn_before[stage][source]
         for which, places in groups(sources):
-            turns[places] = self.orders[which]._take(turns[places]) + self._offsets[which]
+            turns[places] = self.orders[which].indices_at(turns[places]) + self.offsets[which]
         return turns
 
-    def _locate(self, index: int, epoch: int) -> int | None:
-        source = self._source_of(index)
-        turn = self.orders[source]._locate(index - self._offsets[source], epoch)
+    def position_of(self, index: int, epoch: int) -> int | None:
+        source = self.source_of(index)
+        turn = self.orders[source].position_of(index - self.offsets[source], epoch)
         if turn is None:
             return None
         stage = bisect_right(self._drawn_before, turn, key=lambda drawn: int(drawn[source])) - 1
         position = self._mixes[stage].position_of(source, turn - int(self._drawn_before[stage][source]))
         return None if position is None else self._starts[stage] + position
 
-    def _continuing(self, saved: Order, position: int) -> Order:
+    def continuing(self, saved: Order, position: int) -> Order:
         if not isinstance(saved, BlendedOrder):
-            raise mismatch("the kind of order", saved._kind, self._kind)
+            raise mismatch("the kind of order", saved.kind, self.kind)
         if len(saved.orders) > len(self.orders):
             raise mismatch("the number of sources", len(saved.orders), len(self.orders))
         names, in_use = self.names or range(len(self.orders)), set(self.names or ())
@@ -123,17 +123,18 @@ class BlendedOrder(Order):
             raise mismatch("the order of the sources", saved.names, self.names)
         # A source added at the end, with no weight in the past, leaves the tree's past as it was.
         added = (0,) * (len(self.orders) - len(saved.orders))
-        past = [(start, weights + added) for start, weights in saved._stages_before(position)]
-        if past != self._stages_before(position):
-            raise mismatch(f"the weights before position {position}", past, self._stages_before(position))
+        past = [(start, weights + added) for start, weights in _stages_before(saved, position)]
+        if past != _stages_before(self, position):
+            raise mismatch(f"the weights before position {position}", past, _stages_before(self, position))
         orders = list(self.orders)
-        for source, (earlier, drawn) in enumerate(zip(saved.orders, saved._drawn(position).tolist(), strict=True)):
+        for source, (earlier, drawn) in enumerate(zip(saved.orders, saved.drawn(position).tolist(), strict=True)):
             try:
                 if orders[source] != earlier:
-                    orders[source] = SkippingOrder(orders[source], ())._continuing(earlier, drawn)
+                    orders[source] = SkippingOrder(orders[source], ()).continuing(earlier, drawn)
             except StateMismatchError as error:
                 raise StateMismatchError(f"In source {names[source]} of the blend: {error}") from None
         return BlendedOrder(orders, self.weights, dict(self.changes), names=self.names)
 
-    def _stages_before(self, position: int) -> list[tuple[int, tuple[int, ...]]]:
-        return [(0, self.weights), *self.changes][: bisect_left(self._starts, position)]
+
+def _stages_before(blend: BlendedOrder, position: int) -> list[tuple[int, tuple[int, ...]]]:
+    return [stage for stage in ((0, blend.weights), *blend.changes) if stage[0] < position]

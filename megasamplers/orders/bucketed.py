@@ -9,24 +9,24 @@ import numpy as np
 from megasamplers._values import whole
 from megasamplers.errors import SamplerConfigError
 from megasamplers.kernels import Randperm
-from megasamplers.orders.base import Order, groups, split_epochs
+from megasamplers.orders.base import Order, groups, require_same, split_epochs
 
 _MAX_ENTRIES = 2**32 - 1
 
 
 class _TorchOrder(Order):
-    _strided = True  # With as many ranks as buckets, that keeps each rank inside its own bucket, as NVIDIA's does.
+    strided = True  # With as many ranks as buckets, that keeps each rank inside its own bucket, as NVIDIA's does.
 
     def __init__(self, total_samples: int, num_buckets: int, seed: int) -> None:
         self.total_samples = whole("total_samples", total_samples, 1)
         self.num_buckets = whole("num_buckets", num_buckets, 1, self.total_samples)
         self.seed = whole("seed", seed, -(2**63), 2**64 - 1)
-        self._bucket_size = self.total_samples // self.num_buckets
-        self._epoch_size = self._bucket_size * self.num_buckets
+        self.bucket_size = self.total_samples // self.num_buckets
+        self._epoch_size = self.bucket_size * self.num_buckets
         self._cached: tuple[int, Randperm] | None = None
-        if self._bucket_size > _MAX_ENTRIES:
+        if self.bucket_size > _MAX_ENTRIES:
             raise SamplerConfigError(
-                f"total_samples={self.total_samples} needs a permutation of {self._bucket_size} entries, and the limit "
+                f"total_samples={self.total_samples} needs a permutation of {self.bucket_size} entries, and the limit "
                 "for NVIDIA's order is 2^32 - 1.\nUse ShuffledOrder (name: shuffled), which needs no table."
             )
 
@@ -34,25 +34,25 @@ class _TorchOrder(Order):
         cached = self._cached
         if cached is None or cached[0] != epoch:
             cached = self._cached = None  # Free the old table first: two would double the peak.
-            cached = self._cached = epoch, Randperm(self._bucket_size, self.seed + epoch)
+            cached = self._cached = epoch, Randperm(self.bucket_size, self.seed + epoch)
         return cached[1]
 
-    def _take(self, positions: np.ndarray) -> np.ndarray:
+    def indices_at(self, positions: np.ndarray) -> np.ndarray:
         epochs, offsets = split_epochs(positions, self._epoch_size)
         turns = offsets // self.num_buckets
-        indices = (offsets - turns * self.num_buckets) * self._bucket_size
+        indices = (offsets - turns * self.num_buckets) * self.bucket_size
         for epoch, places in groups(epochs):
             indices[places] += self._permutation(epoch).take(turns[places])
         return indices
 
-    def _locate(self, index: int, epoch: int) -> int | None:
-        bucket, entry = divmod(index, self._bucket_size)
+    def position_of(self, index: int, epoch: int) -> int | None:
+        bucket, entry = divmod(index, self.bucket_size)
         if bucket >= self.num_buckets:
             return None
         return self.epoch_start(epoch) + self._permutation(epoch).find(entry) * self.num_buckets + bucket
 
-    def _continuing(self, saved: Order, position: int) -> Order:
-        self._require_same(saved, "total_samples", "seed")
+    def continuing(self, saved: Order, position: int) -> Order:
+        require_same(saved, self, "total_samples", "seed")
         return saved  # The number of buckets came from the layout that the run began with.
 
     def __getstate__(self) -> dict[str, Any]:
@@ -68,8 +68,8 @@ class BucketedOrder(_TorchOrder):
     [0, 4, 1, 5, 3, 7, 2, 6]
     """
 
-    _kind = "bucketed"
-    _arguments = ("total_samples", "num_buckets", "seed")
+    kind = "bucketed"
+    arguments = ("total_samples", "num_buckets", "seed")
 
     def __init__(self, total_samples: int, num_buckets: int, seed: int = 0) -> None:
         super().__init__(total_samples, num_buckets, seed)
@@ -82,8 +82,8 @@ class RandpermOrder(_TorchOrder):
     [0, 1, 3, 2, 1, 3, 2, 0]
     """
 
-    _kind = "randperm"
-    _arguments = ("total_samples", "seed")
+    kind = "randperm"
+    arguments = ("total_samples", "seed")
 
     def __init__(self, total_samples: int, seed: int = 0) -> None:
         super().__init__(total_samples, 1, seed)

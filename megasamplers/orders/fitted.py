@@ -9,7 +9,7 @@ import numpy as np
 
 from megasamplers._values import MAX_SAMPLES, pairs, whole
 from megasamplers.errors import SamplerConfigError
-from megasamplers.orders.base import Order, groups, mismatch, split_epochs
+from megasamplers.orders.base import Order, groups, mismatch, require_same, split_epochs
 
 
 class FittedOrder(Order):
@@ -19,11 +19,11 @@ class FittedOrder(Order):
     dataset, of which `order` may cover only the part that fills whole batches.
     """
 
-    _kind = "fitted"
-    _arguments = ("order", "total_samples", "lengths")
+    kind = "fitted"
+    arguments = ("order", "total_samples", "lengths")
 
     def __init__(self, order: Order, total_samples: int, lengths: Iterable[Sequence[int]]) -> None:
-        self.order, self._strided = order, order._strided
+        self.order, self.strided = order, order.strided
         self.total_samples = whole("total_samples", total_samples, order.total_samples)
         self._real = order.epoch_start(1)
         self._epochs: list[int] = []
@@ -40,7 +40,7 @@ class FittedOrder(Order):
         if not self._lengths:
             raise SamplerConfigError("lengths is empty.")
         self.lengths = tuple(zip(self._epochs, self._lengths, strict=True))
-        self._pads = max(self._lengths) > self._real
+        self.pads = max(self._lengths) > self._real
 
     def epoch_at(self, position: int) -> int:
         run = bisect_right(self._starts, position) - 1
@@ -50,7 +50,7 @@ class FittedOrder(Order):
         run = bisect_right(self._epochs, epoch) - 1
         return self._starts[run] + (epoch - self._epochs[run]) * self._lengths[run]
 
-    def _take(self, positions: np.ndarray) -> np.ndarray:
+    def indices_at(self, positions: np.ndarray) -> np.ndarray:
         first, last = (bisect_right(self._starts, int(bound)) - 1 for bound in (positions.min(), positions.max()))
         if first == last:
             return self._take_in_run(first, positions)
@@ -63,25 +63,25 @@ class FittedOrder(Order):
         epochs, offsets = split_epochs(positions - self._starts[run], self._lengths[run])
         epoch_starts = (epochs + self._epochs[run]) * self._real
         if self._lengths[run] <= self._real:
-            return self.order._take(epoch_starts + offsets)
-        indices = self.order._take(epoch_starts + np.minimum(offsets, self._real - 1))
+            return self.order.indices_at(epoch_starts + offsets)
+        indices = self.order.indices_at(epoch_starts + np.minimum(offsets, self._real - 1))
         return np.where(offsets < self._real, indices, self._real - 1 - offsets)
 
-    def _locate(self, index: int, epoch: int) -> int | None:
-        inner = self.order._locate(index, epoch) if index < self.order.total_samples else None
+    def position_of(self, index: int, epoch: int) -> int | None:
+        inner = self.order.position_of(index, epoch) if index < self.order.total_samples else None
         if inner is None:
             return None
         position = self.epoch_start(epoch) + inner - self.order.epoch_start(epoch)
         return position if position < self.epoch_start(epoch + 1) else None
 
-    def _continuing(self, saved: Order, position: int) -> Order:
+    def continuing(self, saved: Order, position: int) -> Order:
         """The lengths, and the part of the dataset that is covered, came from the layout that the run began with."""
         inner = saved.order if isinstance(saved, FittedOrder) else saved
-        self.order._require_same(inner, *(name for name in ("seed", "block_size") if hasattr(inner, name)))
+        require_same(inner, self.order, *(name for name in ("seed", "block_size") if hasattr(inner, name)))
         if saved.total_samples == self.total_samples:
             return saved
         in_first_epoch = position <= min(saved.epoch_start(1), saved.total_samples, self.epoch_start(1))
-        if inner._kind == "sequential" and in_first_epoch and saved.total_samples < self.total_samples:
+        if inner.kind == "sequential" and in_first_epoch and saved.total_samples < self.total_samples:
             return fitted(self.order, self.total_samples, self.lengths)
         raise mismatch("total_samples", saved.total_samples, self.total_samples)
 

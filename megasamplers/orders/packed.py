@@ -28,8 +28,8 @@ class PackedOrder(Order):
     batches, and lets any position be reached without planning the epochs before it.
     """
 
-    _kind = "packed"
-    _arguments = (
+    kind = "packed"
+    arguments = (
         *("total_samples", "lengths_digest", "max_tokens", "max_sentences", "required_batch_size_multiple"),
         *("shuffle", "seed", "oversized"),
     )
@@ -66,18 +66,22 @@ class PackedOrder(Order):
         ends = kernels.cut_batches(ascending, self.max_tokens, self.max_sentences, self.required_batch_size_multiple)
         self._cuts = np.concatenate([[0], ends])
         self._ties = np.concatenate([[0], np.flatnonzero(np.diff(ascending)) + 1, [len(ascending)]])
-        self._epoch_size, self._batches = len(ascending), len(ends)
+        self._epoch_size, self.num_batches = len(ascending), len(ends)
         padded = np.dot(np.diff(self._cuts), ascending[ends - 1].astype(float))
-        self._waste = float(1 - ascending.sum(dtype=float) / padded) if padded else 0.0
+        self.padding_waste = float(1 - ascending.sum(dtype=float) / padded) if padded else 0.0
         self._planned: _Epoch | None = None
         self._arranged: tuple[int, np.ndarray] | None = None
+
+    @property
+    def shortest(self) -> int:
+        return int(self._sorted[0])
 
     def _epoch(self, epoch: int) -> _Epoch:
         planned = self._planned
         if planned is None or planned.number != epoch:
-            batches = np.arange(self._batches)
+            batches = np.arange(self.num_batches)
             if self.shuffle:
-                batches = ShuffledOrder(self._batches, self.seed)._take(batches + epoch * self._batches)
+                batches = ShuffledOrder(self.num_batches, self.seed).indices_at(batches + epoch * self.num_batches)
             starts = np.concatenate([[0], np.cumsum(np.diff(self._cuts)[batches])])
             planned = self._planned = _Epoch(epoch, starts, self._cuts[batches] - starts[:-1])
         return planned
@@ -95,17 +99,17 @@ class PackedOrder(Order):
             arranged = self._arranged = epoch, samples
         return arranged[1]
 
-    def _batch_at(self, position: int) -> int:
+    def batch_at(self, position: int) -> int:
         """The number, counted over all epochs, of the batch that holds `position`."""
         epoch, offset = divmod(position, self._epoch_size)
         inside = int(np.searchsorted(self._epoch(epoch).starts, offset, "right")) - 1 if offset else 0
-        return epoch * self._batches + inside
+        return epoch * self.num_batches + inside
 
-    def _batch_start(self, batch: int) -> int:
-        epoch, inside = divmod(batch, self._batches)
+    def batch_start(self, batch: int) -> int:
+        epoch, inside = divmod(batch, self.num_batches)
         return self.epoch_start(epoch) + (int(self._epoch(epoch).starts[inside]) if inside else 0)
 
-    def _take(self, positions: np.ndarray) -> np.ndarray:
+    def indices_at(self, positions: np.ndarray) -> np.ndarray:
         epochs, offsets = split_epochs(positions, self._epoch_size)
         indices = np.empty_like(positions)
         for epoch, places in groups(epochs):
@@ -113,10 +117,6 @@ class PackedOrder(Order):
             batches = np.searchsorted(starts, offsets[places], "right") - 1
             indices[places] = self._samples(epoch)[offsets[places] + shifts[batches]]
         return indices
-
-    def _locate(self, index: int, epoch: int) -> int | None:
-        found = np.flatnonzero(self._take(np.arange(self._epoch_size) + self.epoch_start(epoch)) == index)
-        return self.epoch_start(epoch) + int(found[0]) if len(found) else None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_planned": None, "_arranged": None}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from megasamplers._values import whole
-from megasamplers.orders.base import Order
+from megasamplers.orders.base import Order, require_same
 
 
 class SequentialOrder(Order):
@@ -15,19 +15,19 @@ class SequentialOrder(Order):
     [0, 1, 2, 0, 1, 2, 0]
     """
 
-    _kind = "sequential"
-    _arguments = ("total_samples",)
+    kind = "sequential"
+    arguments = ("total_samples",)
 
     def __init__(self, total_samples: int) -> None:
-        self.total_samples = self._epoch_size = whole("total_samples", total_samples, 1)
+        self.total_samples = whole("total_samples", total_samples, 1)
 
-    def _take(self, positions: np.ndarray) -> np.ndarray:
+    def indices_at(self, positions: np.ndarray) -> np.ndarray:
         return positions - positions // self.total_samples * self.total_samples  # Several times faster than %.
 
-    def _locate(self, index: int, epoch: int) -> int:
+    def position_of(self, index: int, epoch: int) -> int:
         return self.epoch_start(epoch) + index
 
-    def _continuing(self, saved: Order, position: int) -> Order:
+    def continuing(self, saved: Order, position: int) -> Order:
         grew_in_first_epoch = position <= saved.total_samples < self.total_samples
-        self._require_same(saved, *(() if grew_in_first_epoch else self._arguments))
+        require_same(saved, self, *(() if grew_in_first_epoch else self.arguments))
         return self

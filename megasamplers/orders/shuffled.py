@@ -21,17 +21,17 @@ class ShuffledOrder(Order):
     [2, 4, 1, 0, 3, 4, 2, 3, 0, 1]
     """
 
-    _kind = "shuffled"
-    _arguments = ("total_samples", "seed", "block_size")
+    kind = "shuffled"
+    arguments = ("total_samples", "seed", "block_size")
 
     def __init__(self, total_samples: int, seed: int = 0, block_size: int = 1) -> None:
-        self.total_samples = self._epoch_size = whole("total_samples", total_samples, 1)
+        self.total_samples = whole("total_samples", total_samples, 1)
         self.seed = whole("seed", seed, 0, 2**64 - 1)
         self.block_size = whole("block_size", block_size, 1)
         self._blocks = -(-self.total_samples // self.block_size)
         self._last_block_size = self.total_samples - (self._blocks - 1) * self.block_size
 
-    def _take(self, positions: np.ndarray) -> np.ndarray:
+    def indices_at(self, positions: np.ndarray) -> np.ndarray:
         indices = np.empty_like(positions)
         for start in range(0, len(positions), _PIECE):
             epochs, offsets = split_epochs(positions[start : start + _PIECE], self.total_samples)
@@ -54,7 +54,7 @@ class ShuffledOrder(Order):
     def _slot_of(self, block: int, keys: np.ndarray) -> np.ndarray:
         return permute(np.full(len(keys), block), self._blocks, keys, inverse=True)
 
-    def _locate(self, index: int, epoch: int) -> int:
+    def position_of(self, index: int, epoch: int) -> int:
         key = derive(self.seed, epoch)
         block, inside = divmod(index, self.block_size)
         size = self._last_block_size if block == self._blocks - 1 else self.block_size

@@ -18,51 +18,59 @@ Ranges = tuple[tuple[int, int], ...]
 class SkippingOrder(Order):
     """What `order.skipping` returns. Cuts of cuts are flattened, so `ranges` always counts in the uncut `order`."""
 
-    _kind = "skipping"
-    _arguments = ("order", "ranges")
+    kind = "skipping"
+    arguments = ("order", "ranges")
 
     def __init__(self, order: Order, ranges: Iterable[Sequence[int]]) -> None:
         cuts = checked_ranges("ranges", ranges)
         if isinstance(order, SkippingOrder):
-            cuts = [*order.ranges, *((order._before(start), order._before(stop - 1) + 1) for start, stop in cuts)]
+            cuts = [*order.ranges, *((order.uncut(start), order.uncut(stop - 1) + 1) for start, stop in cuts)]
             order = order.order
         self.order: Order = order
         self.ranges: Ranges = _merged(cuts)
-        self.total_samples, self._strided, self._pads = order.total_samples, order._strided, order._pads
+        self.total_samples, self.strided, self.pads = order.total_samples, order.strided, order.pads
         self._removed = [0, *accumulate(stop - start for start, stop in self.ranges)]
         self._seams = [start - removed for (start, _), removed in zip(self.ranges, self._removed, strict=False)]
         whole("the number of skipped samples", self._removed[-1], 0, 2**62 - 1)
 
-    def _before(self, position: int) -> int:
+    def uncut(self, position: int) -> int:
         """Where `position` was before the cuts."""
         return position + self._removed[bisect_right(self._seams, position)]
 
-    def _after(self, position: int) -> int:
+    def after_cuts(self, position: int) -> int:
         """How many positions below `position` of the uncut order are left."""
         begun = bisect_right(self.ranges, position, key=lambda cut: cut[0])
         return max(position, self.ranges[begun - 1][1] if begun else 0) - self._removed[begun]
 
     def epoch_at(self, position: int) -> int:
-        return self.order.epoch_at(self._before(position))
+        return self.order.epoch_at(self.uncut(position))
 
     def epoch_start(self, epoch: int) -> int:
-        return self._after(self.order.epoch_start(epoch))
+        return self.after_cuts(self.order.epoch_start(epoch))
 
-    def _take(self, positions: np.ndarray) -> np.ndarray:
-        return self.order._take(positions + np.array(self._removed)[np.searchsorted(self._seams, positions, "right")])
+    def indices_at(self, positions: np.ndarray) -> np.ndarray:
+        return self.order.indices_at(self._all_uncut(positions))
 
-    def _locate(self, index: int, epoch: int) -> int | None:
-        position = self.order._locate(index, epoch)
-        return None if position is None or self._before(self._after(position)) != position else self._after(position)
+    def sample_epochs(self, positions: np.ndarray) -> np.ndarray:
+        return self.order.sample_epochs(self._all_uncut(positions))
 
-    def _continuing(self, saved: Order, position: int) -> Order:
+    def _all_uncut(self, positions: np.ndarray) -> np.ndarray:
+        return positions + np.array(self._removed)[np.searchsorted(self._seams, positions, "right")]
+
+    def position_of(self, index: int, epoch: int) -> int | None:
+        position = self.order.position_of(index, epoch)
+        return (
+            None if position is None or self.uncut(self.after_cuts(position)) != position else self.after_cuts(position)
+        )
+
+    def continuing(self, saved: Order, position: int) -> Order:
         earlier = SkippingOrder(saved, ())
         # A cut that begins exactly at `position` has touched nothing yet, so it may still come, go or grow.
-        reached = earlier._before(position - 1) + 1 if position else 0
+        reached = earlier.uncut(position - 1) + 1 if position else 0
         were, are = ([cut for cut in order.ranges if cut[0] < reached] for order in (earlier, self))
         if were != are:
             raise mismatch(f"the ranges skipped before position {position}", were, are)
-        return self.order._continuing(earlier.order, reached).skipping(self.ranges)
+        return self.order.continuing(earlier.order, reached).skipping(self.ranges)
 
 
 def checked_ranges(name: str, ranges: Iterable[Sequence[int]]) -> list[tuple[int, int]]:

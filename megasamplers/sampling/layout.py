@@ -1,22 +1,25 @@
-"""How the ranks share out the samples of a step."""
+"""How the ranks share out the samples of a step.
+
+A step's seats are dealt in rounds: the first `micro_batch_size` to rank 0, the next to rank 1, and so on. A layout is a
+permutation that says which of the step's places each seat gets. It decides who loads a sample, and never when.
+To add one, write a function like those below and name it in `LAYOUTS`.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
+
+import numpy as np
 
 from megasamplers.errors import SamplerConfigError
 from megasamplers.sampling.steps import Steps
 
 
 class Layout(NamedTuple):
-    """A step is dealt in rounds, one micro-batch to each rank. The layout decides who loads a sample, and never when.
-
-    For 2 ranks and micro-batches of 2, a round goes to ranks 0 0 1 1, or if `strided` to 0 1 0 1.
-    """
-
     micro_batch_size: int
     data_parallel_size: int
-    strided: bool = False
+    name: str = "contiguous"
     whole_steps: bool = False  # Whether a batch is the rank's share of a step, and not one micro-batch.
 
     @property
@@ -24,14 +27,8 @@ class Layout(NamedTuple):
         return self.micro_batch_size * self.data_parallel_size
 
     def share(self, rank: int) -> range:
-        """The places in each round that belong to `rank`."""
-        if self.strided:
-            return range(rank, self.round, self.data_parallel_size)
+        """The seats in each round that belong to `rank`."""
         return range(rank * self.micro_batch_size, (rank + 1) * self.micro_batch_size)
-
-    def rank_at(self, place: int) -> int:
-        """The rank that loads the sample at this place in a step."""
-        return place % self.data_parallel_size if self.strided else place % self.round // self.micro_batch_size
 
     def check_steps(self, steps: Steps, start: int) -> None:
         for _, _, size in steps.runs(start, 2**63):
@@ -45,3 +42,27 @@ class Layout(NamedTuple):
                 f"{name}={size} is not a multiple of micro_batch_size x data_parallel_size = {self.micro_batch_size} x "
                 f"{self.data_parallel_size} = {self.round}.\nThe nearest {nearest} {below + self.round}."
             )
+
+
+class Dealing(NamedTuple):
+    """Steps of one size that are about to be dealt."""
+
+    layout: Layout
+    starts: np.ndarray
+    size: int
+
+
+def contiguous(seats: np.ndarray, steps: Dealing) -> np.ndarray:
+    """With 2 ranks and micro-batches of 2, a round's places go to ranks 0 0 1 1."""
+    return seats
+
+
+def strided(seats: np.ndarray, steps: Dealing) -> np.ndarray:
+    """They go to ranks 0 1 0 1."""
+    inside = seats % steps.layout.round
+    rank, row = np.divmod(inside, steps.layout.micro_batch_size)
+    return seats - inside + row * steps.layout.data_parallel_size + rank
+
+
+# Each gives the place of every seat: one row if that is the same in all steps, and otherwise a row for each step.
+LAYOUTS: dict[str, Callable[[np.ndarray, Dealing], np.ndarray]] = {"contiguous": contiguous, "strided": strided}

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from typing import TypeVar
 
 import numpy as np
 
 from megasamplers.orders import Order
-from megasamplers.sampling.layout import Layout
+from megasamplers.sampling.layout import LAYOUTS, Dealing, Layout
 from megasamplers.sampling.steps import Steps, ceil_div
 
-Batches = Iterator[tuple[int, list[int]]]  # Each batch, with consumed_samples once every rank has had its own.
+T = TypeVar("T")
 Layouts = tuple[tuple[int, Layout], ...]  # Each with the position that it holds from.
+Chunk = tuple[Sequence[int], np.ndarray]  # Batches of one size: consumed_samples after each, and a row for each.
 
-_CHUNK = 8192  # The most indices worked out at once. Chunks start small, so that the first batch comes at once.
+_CHUNK = 8192  # About the most positions worked out at once. Chunks start small, so that the first batch comes at once.
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,17 @@ class Plan:
     steps: Steps
     layouts: Layouts  # The last is today's.
     epoch_end: str  # "full": every step is whole. "padded" or "short": how the last step of an epoch ends.
+    has_past: bool = False  # Whether it holds history that the settings and a count would not give again.
+    steps_given: bool = True  # False if no size was given, so that each round counts as a step.
 
     @property
     def layout(self) -> Layout:
         return self.layouts[-1][1]
+
+    @property
+    def filler(self) -> int:
+        """The real sample that a loader puts in a padding row: the one that -1 would give."""
+        return self.order.total_samples - 1
 
     def pass_epoch(self, start: int) -> int:
         """The epoch that a pass from `start` belongs to: the one in which its first step ends."""
@@ -44,6 +52,18 @@ class Plan:
             return self.steps.count(stop) - self.steps.count(start)
         return ceil_div(stop - start, self.layout.round)
 
+    def batches_in_step(self, start: int | None = None) -> int:
+        """How many each rank gets in a whole step of the size at `start`, or with None of the run's last size."""
+        size = self.steps.stages[-1][1] if start is None else self.steps.size_at(start)
+        return 1 if self.layout.whole_steps else size // self.layout.round
+
+    def micro_batches_of(self, batch: list[T]) -> list[list[T]]:
+        """A batch's entries by micro-batch."""
+        size = self.layout.micro_batch_size
+        if not self.layout.whole_steps or len(batch) <= size:
+            return [batch]
+        return [batch[first : first + size] for first in range(0, len(batch), size)]
+
     def ever_starves_a_rank(self, start: int, micro_batches: bool = False) -> bool:
         """Whether this pass or the next, which is like all later ones, ends with nothing for the last rank."""
         if self.epoch_end != "short":
@@ -52,31 +72,35 @@ class Plan:
         tails = [stop - self.steps.floor(stop - 1) for stop in (first, self.pass_stop(first))]
         if micro_batches or not layout.whole_steps:
             tails = [tail % layout.round for tail in tails]
-        return any(0 < tail <= layout.share(layout.data_parallel_size - 1)[0] for tail in tails)
+        place = self._places(np.array([layout.round - layout.micro_batch_size]), 0, 1, layout.round).item()
+        return any(0 < tail <= place for tail in tails)
 
-    def positions(self, share: range, start: int, stop: int) -> np.ndarray:
-        """The positions in `[start, stop)` that go to the rank with this share of each round."""
-        positions = np.add.outer(np.arange(start, stop, self.layout.round), share).ravel()
-        return positions[positions < stop]
-
-    def batches(self, share: range, start: int, stop: int) -> Batches:
-        return chain.from_iterable(self._chunks(share, start, stop))
-
-    def _chunks(self, share: range, start: int, stop: int) -> Iterator[Batches]:
-        # Nothing here runs per batch: a chunk is one flat list, which zip and map cut up as it is read.
+    def positions(self, share: range, start: int, stop: int) -> Iterator[Chunk]:
+        """The batches, in the steps from `start` to `stop`, of the rank with this share of each round's seats."""
         for position, run_stop, size in self.steps.runs(start, stop):
-            span = size if self.layout.whole_steps else self.layout.round  # The positions that one batch stands for.
-            width = span // self.layout.round * len(share)
-            count, pattern = 1, np.empty(0, np.int64)
-            while count := min(count, (run_stop - position) // span):
-                if len(pattern) != count * width:
-                    pattern = self.positions(share, 0, count * span)
-                flat = iter(self.order._take(pattern + position).tolist())
-                ends = range(position + span, position + (count + 1) * span, span)
-                yield zip(ends, map(list, zip(*[flat] * width)))  # noqa: B905  A strict zip is slower.
-                position, count = ends[-1], min(count * 16, ceil_div(_CHUNK, width))
-            if position < run_stop:
-                yield iter([(run_stop, self.order.take(self.positions(share, position, run_stop)).tolist())])
+            seats = np.add.outer(np.arange(0, size, self.layout.round), share).ravel()
+            stride = size if self.layout.whole_steps else self.layout.round  # From one batch's count to the next.
+            width, steps, offsets = len(seats) * stride // size, 1, seats[:0]
+            while steps := min(steps, (run_stop - position) // size):
+                places = self._places(seats, position, steps, size)
+                if places.ndim > 1 or offsets.size != steps * len(seats):
+                    offsets = (np.arange(steps)[:, None] * size + places).reshape(-1, width)
+                yield range(position + stride, position + steps * size + 1, stride), offsets + position
+                position, steps = position + steps * size, min(steps * 16, ceil_div(_CHUNK, len(seats)))
+            if position < run_stop:  # An epoch's short last step.
+                batches = self._places(seats, position, 1, size).reshape(-1, width) + position
+                for batch, begin in zip(batches, range(position, run_stop, stride), strict=False):
+                    yield [min(begin + stride, run_stop)], batch[None, batch < run_stop]
+
+    def seat_of(self, position: int) -> tuple[int, int]:
+        """The rank that loads `position`, and in which of its micro-batches of that step."""
+        start = self.steps.floor(position)
+        size = self.steps.size_at(start)
+        seat = int(np.argmax(self._places(np.arange(size), start, 1, size) == position - start))
+        return seat % self.layout.round // self.layout.micro_batch_size, seat // self.layout.round
+
+    def _places(self, seats: np.ndarray, start: int, steps: int, size: int) -> np.ndarray:
+        return LAYOUTS[self.layout.name](seats, Dealing(self.layout, np.arange(steps) * size + start, size))
 
 
 def layouts_after(layouts: Layouts, count: int, layout: Layout) -> Layouts:

@@ -34,8 +34,8 @@ class BatchSchedule:
         for (start, _), (following, _) in pairwise(ordered):
             if start == following:
                 raise SamplerConfigError(f"The schedule gives two sizes for {start} samples. Keep one.")
-        self._thresholds = (ordered[0], *(now for before, now in pairwise(ordered) if now[1] != before[1]))
-        self._steps = Steps().continued(0, self._thresholds)
+        self.thresholds = (ordered[0], *(now for before, now in pairwise(ordered) if now[1] != before[1]))
+        self.steps = Steps().continued(0, self.thresholds)
 
     @classmethod
     def constant(cls, size: int) -> BatchSchedule:
@@ -78,23 +78,23 @@ class BatchSchedule:
     def size_at(self, consumed_samples: int) -> int:
         """The size of a step that begins at this count."""
         count = whole("consumed_samples", consumed_samples)
-        return self._thresholds[bisect_right(self._thresholds, count, key=lambda pair: pair[0]) - 1][1]
+        return self.thresholds[bisect_right(self.thresholds, count, key=lambda pair: pair[0]) - 1][1]
 
     def consumed_after(self, steps: int) -> int:
-        return self._steps.after(whole("steps", steps))
+        return self.steps.after(whole("steps", steps))
 
     def steps_in(self, consumed_samples: int) -> int:
         """How many whole steps this count holds."""
-        return self._steps.count(whole("consumed_samples", consumed_samples))
+        return self.steps.count(whole("consumed_samples", consumed_samples))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, BatchSchedule) and self._thresholds == other._thresholds
+        return isinstance(other, BatchSchedule) and self.thresholds == other.thresholds
 
     def __hash__(self) -> int:
-        return hash(self._thresholds)
+        return hash(self.thresholds)
 
     def __repr__(self) -> str:
-        return f"BatchSchedule({list(self._thresholds)})"
+        return f"BatchSchedule({list(self.thresholds)})"
 
 
 def checked_size(name: str, value: Any) -> BatchSchedule | int | None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
 from megasamplers._values import MAX_GLOBAL_BATCH, check_size, choice, flag, pairs, shown, whole
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.orders import Order
+from megasamplers.orders.base import spec_of
 from megasamplers.orders.saved import order_from_spec
 from megasamplers.sampling.layout import Layout
 from megasamplers.sampling.plan import Plan
@@ -16,15 +17,16 @@ from megasamplers.sampling.steps import Steps
 
 VERSION = 1
 _KEYS = ("version", "consumed_samples", "order", "steps", "layouts", "epoch_end")
+_LAYOUT_KEYS = ("micro_batch_size", "data_parallel_size", "strided", "whole_steps")
 
 
 def write_state(plan: Plan, count: int) -> dict[str, Any]:
     return {
         "version": VERSION,
         "consumed_samples": count,
-        "order": plan.order._spec(),
+        "order": spec_of(plan.order),
         "steps": [list(stage) for stage in plan.steps.stages],
-        "layouts": [[start, layout._asdict()] for start, layout in plan.layouts if start < max(count, 1)],
+        "layouts": [[start, _fields(layout)] for start, layout in plan.layouts if start < max(count, 1)],
         "epoch_end": plan.epoch_end,
     }
 
@@ -45,16 +47,17 @@ def read_count(state: Any) -> int:
     return count
 
 
-def read_plan(state: Mapping[str, Any], read_order: Callable[[Any], Order] = order_from_spec) -> Plan:
+def read_plan(state: Mapping[str, Any], live: Order | None = None) -> Plan:
+    read_count(state)
     if missing := [key for key in _KEYS if key not in state]:
         raise StateMismatchError(
             f"The state lacks {', '.join(missing)}. To take its consumed_samples alone, pass strict=False."
         )
     try:
         check_size("it", dict(state), count_text=False)  # A large blend's names alone may be past the limit.
-        order = read_order(state["order"])
+        order = order_from_spec(state["order"], live)
         epoch_end = choice("epoch_end", state["epoch_end"], ("full", "padded", "short"))
-        if epoch_end != "padded" and order._pads:
+        if epoch_end != "padded" and order.pads:
             raise SamplerConfigError(f"its order has padding, but epoch_end={epoch_end}.")
         stages = [(start, whole("a step's size", n, 1, MAX_GLOBAL_BATCH)) for start, n in _timeline(state, "steps")]
         layouts = tuple((start, _layout(fields)) for start, fields in _timeline(state, "layouts"))
@@ -72,8 +75,13 @@ def _timeline(state: Mapping[str, Any], key: str) -> list[tuple[int, Any]]:
     return entries
 
 
+def _fields(layout: Layout) -> dict[str, Any]:
+    return dict(zip(_LAYOUT_KEYS, (*layout[:2], layout.name == "strided", layout.whole_steps), strict=True))
+
+
 def _layout(fields: Any) -> Layout:
-    if not isinstance(fields, Mapping) or set(fields) != set(Layout._fields):
-        raise SamplerConfigError(f"a layout has {', '.join(Layout._fields)}, not {shown(fields)}.")
-    micro_batch_size, size = (whole(name, fields[name], 1, MAX_GLOBAL_BATCH) for name in Layout._fields[:2])
-    return Layout(micro_batch_size, size, *(flag(name, fields[name]) for name in Layout._fields[2:]))
+    if not isinstance(fields, Mapping) or set(fields) != set(_LAYOUT_KEYS):
+        raise SamplerConfigError(f"a layout has {', '.join(_LAYOUT_KEYS)}, not {shown(fields)}.")
+    micro_batch_size, size = (whole(name, fields[name], 1, MAX_GLOBAL_BATCH) for name in _LAYOUT_KEYS[:2])
+    strided, whole_steps = (flag(name, fields[name]) for name in _LAYOUT_KEYS[2:])
+    return Layout(micro_batch_size, size, "strided" if strided else "contiguous", whole_steps)

@@ -123,7 +123,7 @@ def test_thousands_of_sources_need_no_table():
     order = ms.BlendedOrder([ms.ShuffledOrder(253_265, seed) for seed in range(5054)], weights)
     position = 1_280_000_000 - 1
     assert position in [order.locate(order.take([position]).item(), epoch) for epoch in range(3)]
-    assert np.abs(order._drawn(position) - position * weights / weights.sum()).max() < 7
+    assert np.abs(order.drawn(position) - position * weights / weights.sum()).max() < 7
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import megasamplers as ms
+from megasamplers.orders.base import spec_of
 from megasamplers.orders.fitted import FittedOrder
 from megasamplers.orders.packed import PackedOrder
 from megasamplers.orders.saved import order_from_spec
@@ -65,7 +66,7 @@ def test_orders_are_immutable_picklable_and_comparable(build):
     with pytest.raises(AttributeError):
         order.total_samples = 3
     if not isinstance(order, PackedOrder):
-        assert order_from_spec(order._spec()) == order
+        assert order_from_spec(spec_of(order)) == order
 
 
 @every

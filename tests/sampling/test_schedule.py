@@ -18,12 +18,12 @@ def test_steps_agree_with_a_walk_of_one_step_at_a_time(sizes, cut):
     while ends[-1] < 200:
         end = ends[-1] + schedule.size_at(ends[-1])
         ends.append(min(end, (ends[-1] // cut + 1) * cut) if cut else end)
-    steps = Steps(cut=cut).continued(0, schedule._thresholds)
+    steps = Steps(cut=cut).continued(0, schedule.thresholds)
     assert [steps.after(count) for count in range(len(ends))] == ends
     for position in range(200):
         assert steps.count(position) == sum(0 < end <= position for end in ends)
         assert steps.ceil(position) == min(end for end in ends if end >= position)
-    assert all(steps.continued(end, schedule._thresholds).stages == steps.stages for end in ends)
+    assert all(steps.continued(end, schedule.thresholds).stages == steps.stages for end in ends)
 
 
 def test_a_ramp_up_in_numbers():

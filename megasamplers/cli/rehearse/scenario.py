@@ -17,6 +17,7 @@ from megasamplers.config.lengths import names_a_place
 from megasamplers.errors import SamplerConfigError
 from megasamplers.loading.loader import ResumableLoader
 from megasamplers.sampling.plan import Plan
+from megasamplers.sampling.sampler import cursor_of
 
 _MAX_RANKS = 64  # Each is a process on this machine, as is each of its workers.
 _MAX_WORKERS = 16
@@ -71,7 +72,7 @@ def plan_scenario(settings: Settings) -> Scenario:
         raise too_short
     with _explained(f"With ranks={ranks}"):
         loader = _loader(corpus, sampler, ranks)
-        plan = loader.batch_sampler._plan()
+        plan = cursor_of(loader.batch_sampler).plan
         plan.layout.check_steps(plan.steps, 0)  # A sampler leaves a ramp-up's early sizes until its first pass.
     _check_steps_keep_their_size(sampler, ranks, later_sampler, later_ranks)
     if _steps_to_finish(plan, 1) < 3:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from megasamplers._values import flag, whole
+from megasamplers.compat.assignable import AssignableBudget
 from megasamplers.compat.fairseq._batching import as_indices, ask_lengths, batch_ends, limit
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import ShuffledOrder
 from megasamplers.orders.packed import PackedOrder, digest
-from megasamplers.sampling.token_budget import TokenBudgetSampler
 
 if TYPE_CHECKING:
     from megasamplers.loading.loader import ResumableLoader
@@ -57,8 +57,9 @@ def build_dataloader(
     lengths = ask_lengths("dataset.num_tokens", dataset.num_tokens, indices) if max_tokens else np.ones_like(indices)
     ends = batch_ends(indices, lengths, max_tokens, max_sentences, multiple)
     order = _ListedOrder(len(dataset), indices, ends, max_tokens, max_sentences, multiple, shuffle, seed)
-    sampler = _ListedSampler(order, endless, evaluation)
-    sampler._start(consumed_samples, data_parallel_rank, data_parallel_size, group)
+    sampler = _ListedSampler(
+        order, endless, evaluation, consumed_samples, data_parallel_rank, data_parallel_size, group
+    )
     own = {"collate_fn": getattr(dataset, "collater", None), "num_workers": getattr(dataset, "num_workers", 0)}
     return ResumableLoader(dataset, sampler, **(own | dataloader_kwargs))
 
@@ -92,9 +93,9 @@ def _repeatable_indices(dataset: Any, seed: int) -> np.ndarray:
 
 
 def _draw(dataset: Any, seed: int) -> np.ndarray:
-    from megasamplers.datasets.seeded import _seeded
+    from megasamplers.datasets.seeded import seeded
 
-    with _seeded(seed):
+    with seeded(seed):
         indices = as_indices("dataset.ordered_indices()", dataset.ordered_indices()).copy()  # It may shuffle in place.
     if not len(indices):
         raise SamplerConfigError("dataset.ordered_indices() is empty. It has to name at least one sample.")
@@ -106,8 +107,8 @@ def _draw(dataset: Any, seed: int) -> np.ndarray:
 class _ListedOrder(PackedOrder):
     """A packed order that is given its samples and cuts, and keeps each batch together in every epoch."""
 
-    _kind = "listed_batches"
-    _arguments = (
+    kind = "listed_batches"
+    arguments = (
         *("total_samples", "max_tokens", "max_sentences", "required_batch_size_multiple", "shuffle", "seed"),
         *("ordered_indices_digest", "batch_sizes_digest"),
     )
@@ -127,13 +128,14 @@ class _ListedOrder(PackedOrder):
         self.max_tokens, self.max_sentences, self.required_batch_size_multiple = max_tokens, max_sentences, multiple
         self.ordered_indices_digest, self.batch_sizes_digest = digest(indices), digest(ends)
         self._sorted, self._cuts = indices, np.concatenate([[0], ends])
-        self._epoch_size, self._batches = len(indices), len(ends)
+        self._epoch_size, self.num_batches = len(indices), len(ends)
         self._planned = None
 
     def _samples(self, epoch: int) -> np.ndarray:
         return self._sorted
 
 
-class _ListedSampler(TokenBudgetSampler):
-    def __init__(self, order: _ListedOrder, endless: bool, evaluation: bool) -> None:
+class _ListedSampler(AssignableBudget):
+    def __init__(self, order: _ListedOrder, endless: bool, evaluation: bool, *start: Any) -> None:
         self._configure(order, endless, evaluation)
+        self._start(*start)

@@ -12,6 +12,7 @@ import numpy as np
 
 from megasamplers._values import shown, whole
 from megasamplers.errors import SamplerConfigError, StateMismatchError
+from megasamplers.sampling.sampler import cursor_of
 
 _ENDLESS = 819_200_000  # fairseq needs a length. This is torchscale's.
 
@@ -133,7 +134,7 @@ class _Cursor(Iterator[Any]):
     def __init__(self, loader: Any) -> None:
         self._loader = loader
         self._sampler = getattr(loader, "batch_sampler", None)  # None for a DispatchLoader.
-        self.one_pass = self._sampler is not None and self._sampler._from_zero
+        self.one_pass = self._sampler is not None and cursor_of(self._sampler).from_zero
         self._batches: Any = None
         self._step, self._beyond = self._saved_step(), 0
         self._initial = self.getstate()
@@ -156,7 +157,7 @@ class _Cursor(Iterator[Any]):
             for batch in self._loader:
                 before, step, empty_passes = step, self._saved_step(), 0
                 if self._sampler is None:
-                    read = self._loader._per_round
+                    read = self._loader.batches_per_round
                     beyond = beyond + read if step == before else 0
                 else:
                     read = self._sampler.consumed_samples - before - beyond
@@ -171,7 +172,7 @@ class _Cursor(Iterator[Any]):
     def _saved_step(self) -> Any:
         """A value that changes whenever the loader's own state does."""
         if self._sampler is not None:
-            return self._sampler._last_complete_step(self._sampler._plan())
+            return cursor_of(self._sampler).step_start
         state = self._loader.state_dict()
         if isinstance(state["loader"], dict) and "consumed_samples" in state["loader"]:
             return state["epoch"], state["skip"], state["loader"]["consumed_samples"]
@@ -201,10 +202,10 @@ class _Cursor(Iterator[Any]):
 
     def _ends_a_batch(self, saved: Any, beyond: int) -> bool:
         if self._sampler is None:
-            return beyond % self._loader._per_round == 0
+            return beyond % self._loader.batches_per_round == 0
         trial = copy.copy(self._sampler)
         trial.load_state_dict(saved)
-        plan, end = trial._plan(), trial.consumed_samples + beyond
+        plan, end = cursor_of(trial).plan, trial.consumed_samples + beyond
         return plan.steps.floor(end) == end or not (plan.layout.whole_steps or beyond % plan.layout.round)
 
     def close(self) -> None:
@@ -213,7 +214,7 @@ class _Cursor(Iterator[Any]):
             self._batches.close()
         self._batches = None
         if self._sampler is not None:
-            self._loader._inner = None  # Persistent workers too: infinibatch's prefetch process couldn't use them.
+            self._loader.stop_workers()  # Persistent workers too: infinibatch's prefetch process couldn't use them.
 
 
 def _with_tensors(node: Any) -> Any:

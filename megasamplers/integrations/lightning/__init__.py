@@ -14,6 +14,7 @@ from megasamplers.integrations.lightning.run import Run
 from megasamplers.integrations.lightning.saved import Saved, read_older, read_own
 from megasamplers.integrations.lightning.setup import check_ranks
 from megasamplers.loading.loader import ResumableLoader
+from megasamplers.sampling.sampler import cursor_of
 
 try:
     from lightning.pytorch import Callback
@@ -72,7 +73,7 @@ class SamplerCheckpoint(_Callback):
 
     def _move_early(self, loader: Any) -> None:
         """A sampler at 0 has no len() if the early sizes of its ramp-up are too small for today's ranks."""
-        if isinstance(loader, ResumableLoader) and not loader.batch_sampler._endless:
+        if isinstance(loader, ResumableLoader) and not cursor_of(loader.batch_sampler, planned=False).endless:
             try:
                 len(loader)
             except SamplerConfigError:
@@ -152,6 +153,15 @@ class SamplerCheckpoint(_Callback):
                 check_ranks(trainer, sampler)
 
 
+def run_of(callback: SamplerCheckpoint) -> Run | None:
+    """For NeMo's adapter, as is `saved_by`."""
+    return callback._run  # noqa: SLF001
+
+
+def saved_by(callback: SamplerCheckpoint) -> Saved:
+    return callback._saved  # noqa: SLF001
+
+
 def _samplers_in(loaders: Any) -> list[Any]:
     if isinstance(loaders, dict | list | tuple):
         parts = loaders.values() if isinstance(loaders, dict) else loaders
@@ -162,5 +172,5 @@ def _samplers_in(loaders: Any) -> list[Any]:
 def _rewind(loaders: Any) -> None:
     """A training sampler goes on where it stopped, so that each validation would see other samples."""
     for sampler in _samplers_in(loaders):
-        if not sampler._from_zero:
+        if not cursor_of(sampler, planned=False).from_zero:
             sampler.consumed_samples = 0

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from megasamplers.errors import SamplerConfigError
 from megasamplers.integrations.lightning.loop import FitLoop
 from megasamplers.integrations.lightning.saved import AFTER_EPOCH, AFTER_STEP, Saved
-from megasamplers.integrations.lightning.setup import accumulation_error, epoch_lengths, final_loads, training_loader
+from megasamplers.integrations.lightning.setup import accumulation_error, epoch_lengths, training_loader
 from megasamplers.sampling.plan import Plan
-from megasamplers.sampling.state import write_state
+from megasamplers.sampling.sampler import cursor_of
 
 
 class _Step(NamedTuple):
@@ -31,16 +31,16 @@ class Run:
         self._trainer, self._loop, self._strict = trainer, FitLoop(trainer), strict
         self.loader = training_loader(trainer)
         sampler = self.loader.batch_sampler
-        if self._loop.has_prefetched:
-            self._seek(sampler._last_pass.start)
+        if self._loop.has_prefetched and (read_from := cursor_of(sampler).last_pass):
+            self._seek(read_from.start)
         self._place = copy.deepcopy(saved.restore(trainer, sampler, strict))
-        plan = sampler._plan()
+        plan = cursor_of(sampler).plan
         self._position: int = plan.steps.floor(sampler.consumed_samples)
         self._step: _Step | None = None
         self._measured: tuple[Plan, int, int | None] | None = None
 
         self._given = self._accumulation = trainer.accumulate_grad_batches
-        self._final_calls = final_loads(plan)
+        self._final_calls = plan.batches_in_step()
         # A training_step that takes dataloader_iter may load several batches in a call. `check_batch` holds it to that.
         self._fixed_calls = self._loop.hands_out_iterator and self._given != self._final_calls
         self._accumulates = trainer.lightning_module.automatic_optimization
@@ -67,7 +67,7 @@ class Run:
         return self._position
 
     def saved(self) -> Saved:
-        state = write_state(self.loader.batch_sampler._plan(), self.position)
+        state = cursor_of(self.loader.batch_sampler).state(self.position)
         return Saved(state, copy.deepcopy(self._place), self._loop.metrics() if self._place.owed else {})
 
     def _catch_up(self) -> None:
@@ -105,7 +105,7 @@ class Run:
             self.paid(*AFTER_STEP)
 
     def _begin_step(self) -> None:
-        start, place, plan = self.position, self._place, self.loader.batch_sampler._plan()
+        start, place, plan = self.position, self._place, cursor_of(self.loader.batch_sampler).plan
         if self.loader.consumed_samples != start:
             raise self._moved_error(start)
         stop = plan.steps.after(plan.steps.count(start) + 1)
@@ -183,7 +183,7 @@ class Run:
 
     def _seek(self, position: int) -> None:
         sampler = self.loader.batch_sampler
-        sampler.load_state_dict(write_state(sampler._plan(), position))
+        sampler.load_state_dict(cursor_of(sampler).state(position))
 
     def _moved_error(self, expected: int) -> SamplerConfigError:
         return SamplerConfigError(

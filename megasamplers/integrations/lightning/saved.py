@@ -14,7 +14,7 @@ import numpy as np
 from megasamplers._values import choice, listed, shown, whole
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.integrations.lightning.setup import epoch_lengths
-from megasamplers.sampling.engine import Sampler
+from megasamplers.sampling.sampler import Sampler, cursor_of
 from megasamplers.sampling.state import read_count
 
 # What Lightning does after an optimizer step, in order. A checkpoint can be saved before any of them.
@@ -64,7 +64,7 @@ class Saved:
         if self.has_position:
             self.move(sampler, strict)
         elif not trainer.global_step:
-            if sampler._last_pass and (count := sampler._last_complete_step(sampler._plan())):
+            if cursor_of(sampler, planned=False).last_pass and (count := cursor_of(sampler).step_start):
                 warnings.warn(
                     f"Training starts at consumed_samples={count}, because the loader has been read, as by a Tuner. "
                     "To train on those samples, build a new loader or set its consumed_samples.",
@@ -108,7 +108,7 @@ def read_older(checkpoint: Mapping[str, Any], loader_states: list[Any], path: An
 
 def _unrounded(count: int, sampler: Sampler, global_step: int) -> int:
     """Lightning logs in float32, so a count above 2^24 in a file's name is rounded. The step number restores it."""
-    expected = sampler._plan().steps.after(global_step)
+    expected = cursor_of(sampler).plan.steps.after(global_step)
     if count in (expected, int(np.float32(expected))):
         return expected
     warnings.warn(
@@ -120,7 +120,7 @@ def _unrounded(count: int, sampler: Sampler, global_step: int) -> int:
 
 
 def _place_of(trainer: Any, sampler: Sampler) -> Place:
-    place = Place(trainer.global_step, 0, sampler._plan().steps.count(sampler.consumed_samples))
+    place = Place(trainer.global_step, 0, cursor_of(sampler).plan.steps.count(sampler.consumed_samples))
     for length in epoch_lengths(trainer, sampler, 0):
         if length is None or place.epoch_steps < length:
             break

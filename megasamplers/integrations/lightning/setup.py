@@ -8,13 +8,8 @@ from typing import Any
 from megasamplers.errors import SamplerConfigError
 from megasamplers.loading.loader import ResumableLoader
 from megasamplers.ranks import find_ranks
-from megasamplers.sampling.engine import Sampler
 from megasamplers.sampling.plan import Plan
-
-
-def final_loads(plan: Plan) -> int:
-    """The batches that a rank loads for one step, after any ramp-up. The Trainer's settings count in these."""
-    return 1 if plan.layout.whole_steps else plan.steps.stages[-1][1] // plan.layout.round
+from megasamplers.sampling.sampler import Sampler, cursor_of
 
 
 def epoch_lengths(trainer: Any, sampler: Sampler, start: int, epoch: int = 0) -> Iterator[int | None]:
@@ -22,18 +17,18 @@ def epoch_lengths(trainer: Any, sampler: Sampler, start: int, epoch: int = 0) ->
 
     An epoch is the rest of a pass, or else `limit_train_batches` long wherever the passes end.
     """
-    plan = sampler._plan()
-    steps, loads = plan.steps, final_loads(plan)
+    plan = cursor_of(sampler).plan
+    steps, loads = plan.steps, plan.batches_in_step()
     limit = trainer.limit_train_batches * (loads if trainer.fast_dev_run else 1)
     while True:
         first, last = steps.count(start), steps.count(plan.pass_stop(start))
         whole_pass = last - steps.count(plan.order.epoch_start(plan.pass_epoch(start)))
-        if isinstance(limit, float) and sampler._endless:
+        if isinstance(limit, float) and cursor_of(sampler, planned=False).endless:
             yield None
             return
         if isinstance(limit, float) and limit < 1:
             length = max(int(whole_pass * limit), 1)
-        elif isinstance(limit, float) or (limit > whole_pass * loads and not sampler._endless):
+        elif isinstance(limit, float) or (limit > whole_pass * loads and not cursor_of(sampler, planned=False).endless):
             if epoch and _is_left_over(plan, start):  # It mustn't take the place of a whole epoch.
                 last = steps.count(plan.pass_stop(steps.after(last)))
             length = last - first if isinstance(limit, float) else min(last - first, limit // loads)
@@ -66,7 +61,7 @@ def training_loader(trainer: Any) -> ResumableLoader:
             "Return one ResumableLoader. To mix datasets, give it a BlendedOrder."
         )
     sampler = loader.batch_sampler
-    if sampler._from_zero:
+    if cursor_of(sampler, planned=False).from_zero:
         raise SamplerConfigError(
             f"The training loader's {type(sampler).__name__} is for evaluation: it always starts at 0, so it can't "
             "resume.\nTrain with a PretrainingSampler."

@@ -9,7 +9,7 @@ from megasamplers._values import flag, shown
 from megasamplers.config.samplers import keys_of, name_in
 from megasamplers.config.settings import flat_settings
 from megasamplers.errors import SamplerConfigError
-from megasamplers.sampling.samplers import ORIGINALS
+from megasamplers.sampling.fixed_size import ORIGINALS
 
 _LOADER_KEYS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor")
 _TRAINING_KEYS = ("global_batch_size", "rampup_batch_size", *ORIGINALS)

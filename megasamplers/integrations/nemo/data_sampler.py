@@ -9,10 +9,10 @@ from torch.utils.data import DataLoader
 from megasamplers.compat.nemo2 import add_megatron_sampler
 from megasamplers.config import build_dataloader
 from megasamplers.errors import SamplerConfigError
-from megasamplers.integrations.lightning import SamplerCheckpoint
+from megasamplers.integrations.lightning import SamplerCheckpoint, run_of, saved_by
 from megasamplers.integrations.nemo.config import loader_settings
 from megasamplers.loading.loader import ResumableLoader
-from megasamplers.sampling.engine import Sampler
+from megasamplers.sampling.sampler import Sampler, cursor_of
 
 try:
     from megatron.core.num_microbatches_calculator import update_num_microbatches
@@ -67,13 +67,13 @@ class MegatronDataSampler(_NeMoDataSampler):
 
     def _training_loader(self, dataset: Any, options: dict[str, Any], count: int) -> ResumableLoader:
         settings = loader_settings({}, vars(self), training=True)
-        if not self._callback._saved.has_position:  # Or else the callback moves it, and knows more than the count.
+        if not saved_by(self._callback).has_position:  # Or else the callback moves it, and knows more than the count.
             settings.setdefault("consumed_samples", count)
         return build_dataloader(dataset, settings, **options)
 
     def _check_shape(self, sampler: Any) -> None:
         """NeMo hands these two settings to Megatron's schedule, whatever the batches are like."""
-        whole_steps = sampler._plan().layout.whole_steps
+        whole_steps = cursor_of(sampler).plan.layout.whole_steps
         if sampler.micro_batch_size != self.micro_batch_size or whole_steps != (self.dataloader_type == "batch"):
             raise SamplerConfigError(
                 f"The data sampler has micro_batch_size={self.micro_batch_size} and dataloader_type="
@@ -84,19 +84,19 @@ class MegatronDataSampler(_NeMoDataSampler):
 
     def compute_consumed_samples(self, steps_since_resume: int = 0) -> int:
         """The count after this many steps since `init_global_step`, exact under a ramp-up too."""
-        if (run := self._callback._run) is None:
-            state = self._callback._saved.sampler
+        if (run := run_of(self._callback)) is None:
+            state = saved_by(self._callback).sampler
             return state["consumed_samples"] if state else super().compute_consumed_samples(steps_since_resume)
         # NeMo asks both inside a step, for the count at its end, and when it saves. Validation is not a step ahead.
         ahead = self.trainer.training and steps_since_resume + self.init_global_step > self.trainer.global_step
-        steps = run.loader.batch_sampler._plan().steps
+        steps = cursor_of(run.loader.batch_sampler).plan.steps
         return steps.after(steps.count(run.position) + ahead)
 
     def on_megatron_step_start(self, step: Any) -> Any:
-        if (run := self._callback._run) and self.trainer.training:
+        if (run := run_of(self._callback)) and self.trainer.training:
             # NeMo leaves Megatron's calculator behind in the first step, which matters under a ramp-up.
             update_num_microbatches(run.position, consistency_check=False)
-            size = run.loader.batch_sampler._plan().steps.size_at(run.position)
+            size = cursor_of(run.loader.batch_sampler).plan.steps.size_at(run.position)
             if size != self.current_global_batch_size:
                 raise SamplerConfigError(
                     f"At consumed_samples={run.position} the sampler has global_batch_size={size}, but Megatron's "

@@ -1,0 +1,192 @@
+"""Training code treats a sampler as a bag of attributes, as NVIDIA's are. This layer makes assignments take effect."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Generic, TypeVar
+
+from megasamplers._values import flag, whole
+from megasamplers.compat.own_loop import batches_from_own_loop
+from megasamplers.errors import SamplerConfigError, StateMismatchError
+from megasamplers.loading.frameworks import StatefulPass
+from megasamplers.orders import Order
+from megasamplers.orders.packed import PackedOrder
+from megasamplers.ranks import Ranks
+from megasamplers.sampling import dealer
+from megasamplers.sampling.cursor import Cursor, Pass, Start
+from megasamplers.sampling.fixed_size import FixedSizeSampler
+from megasamplers.sampling.plan import Plan
+from megasamplers.sampling.sampler import Sampler
+from megasamplers.sampling.schedule import BatchSchedule, as_schedule, checked_size
+from megasamplers.sampling.token_budget import BudgetSampler
+
+T = TypeVar("T")
+_RANKS = ("data_parallel_rank", "data_parallel_size")
+SIZES = (*_RANKS, "total_samples", "micro_batch_size", "global_batch_size")
+
+
+class derived(Generic[T]):
+    """A property that subclasses may assign over, as they do with NVIDIA's plain attributes."""
+
+    def __init__(self, compute: Any) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        return self if instance is None else self._compute(instance)  # type: ignore[return-value]
+
+
+class Assignable(Sampler):
+    """Assigning one of `_settings` ends the pass. The new plan waits for the next use: more assignments may follow."""
+
+    _settings: tuple[str, ...] = _RANKS
+    _edited = False
+    _epoch: tuple[int, int] | None = None  # An assigned epoch, and the count at that moment.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in self._settings and self._cursor.plan:
+            self._edited = True
+            self._cursor.end_pass()
+
+    def _planned(self) -> Cursor:
+        cursor = self._cursor
+        if self._edited:
+            ranks, count = self._find_ranks(), cursor.step_start
+            try:
+                self._begin_at(ranks, count, cursor.plan if cursor.handed_out else self._past())
+            except StateMismatchError:  # The caller wrote another seed or size, and so asked for another order.
+                self._begin_at(ranks, count, None)
+        return super()._planned()
+
+    def _begin_at(
+        self, ranks: Ranks, count: int, past: Plan | None, announce: bool = False, may_refuse: bool = True
+    ) -> None:
+        super()._begin_at(ranks, count, past, announce, may_refuse)
+        self._edited = False
+        if announce or not self._has_own_loop:  # Such a loop may write the count, and seed its shuffle by the epoch.
+            self._epoch = None
+        # Lightning copies a sampler's __dict__, so these stay in it, although properties answer for them.
+        vars(self).update(zip(("consumed_samples", *_RANKS), (self._cursor.count, *ranks[:2]), strict=True))
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return StatefulPass.over(self._cursor, self._walk)
+
+    @property
+    def _has_own_loop(self) -> bool:
+        return type(self).__iter__ is not Assignable.__iter__
+
+    def _indices(self, plan: Plan, this: Pass) -> dealer.Indices:
+        self._pass_begins(plan, this)
+        batches = super()._indices(plan, this)
+        return self._with_padding(plan, batches) if plan.epoch_end == "padded" else batches
+
+    def _batches(self, plan: Plan, this: Pass) -> Iterator[dealer.Batch]:
+        if self._has_own_loop:
+            return batches_from_own_loop(self._scout, plan, this, super()._batches(plan, this))
+        self._pass_begins(plan, this)
+        return super()._batches(plan, this)
+
+    def _scout(self, count: int) -> Assignable:
+        """A copy at `count`. What its loop does to its epoch is lost, so an assigned one moves with the position."""
+        scout, epoch_at = copy.copy(self), self._cursor.plan.order.epoch_at
+        vars(scout).update(_warned=True, _epoch=None)  # Its seeks are no resumes.
+        scout.consumed_samples = count
+        if self._epoch:
+            scout.epoch = self._epoch[0] + epoch_at(count) - epoch_at(self._epoch[1])
+        return scout
+
+    def _pass_begins(self, plan: Plan, this: Pass) -> None:
+        """A hook for the side effects that NVIDIA's classes have at this point."""
+
+    def _with_padding(self, plan: Plan, batches: dealer.Indices) -> dealer.Indices:
+        return ((count, [max(index, -1) for index in batch]) for count, batch in batches)
+
+    order = derived[Order](lambda self: self._planned().plan.order)
+
+    @property
+    def consumed_samples(self) -> int:
+        """The samples handed out to all ranks together. Writing it seeks."""
+        return self._cursor.count
+
+    @consumed_samples.setter
+    def consumed_samples(self, count: int) -> None:
+        self._seek(whole("consumed_samples", count))
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that `consumed_samples` lies in, unless one has been assigned."""
+        return self._epoch[0] if self._epoch else self._planned().plan.order.epoch_at(self.consumed_samples)
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self._epoch = epoch, self.consumed_samples
+
+    @property
+    def data_parallel_rank(self) -> int:
+        return self._found_ranks().rank if self._given_rank is None else whole("data_parallel_rank", self._given_rank)
+
+    @data_parallel_rank.setter
+    def data_parallel_rank(self, rank: int) -> None:
+        self._given_rank = rank
+
+    @property
+    def data_parallel_size(self) -> int:
+        return self._found_ranks().size if self._given_size is None else whole("data_parallel_size", self._given_size)
+
+    @data_parallel_size.setter
+    def data_parallel_size(self, size: int) -> None:
+        self._given_size = size
+
+    def _found_ranks(self) -> Ranks:
+        self._planned()
+        return self._ranks
+
+
+class AssignableSizes(Assignable, FixedSizeSampler):
+    _settings: tuple[str, ...] = SIZES
+
+    micro_batch_times_data_parallel_size = derived[int](lambda self: self.micro_batch_size * self.data_parallel_size)
+
+    @property
+    def global_batch_size(self) -> Any:
+        """The size of the step in progress, or else of the next. Assigning it ends the pass and keeps the order."""
+        return self._size if isinstance(self._size, int) else self._planned().plan.steps.size_at(self.consumed_samples)
+
+    @global_batch_size.setter
+    def global_batch_size(self, size: BatchSchedule | int | None) -> None:
+        cursor, before, self._size = self._cursor, self._size, checked_size("global_batch_size", size)
+        if cursor.plan and cursor.count and before not in (None, self._size):
+            # The steps so far had the old size, also if this object has handed out none.
+            cursor.move(cursor.count, replace(cursor.plan, has_past=True))
+        vars(self)["global_batch_size"] = self._size and as_schedule(self._size).size_at(cursor.count)
+
+    def update_global_batch_size(self, new_global_batch_size: BatchSchedule | int) -> None:
+        """Ends the running pass, and goes on from the last complete step in the same order with the new size."""
+        cursor = self._planned()
+        before = [(part, dict(vars(part))) for part in (self, cursor)]
+        try:
+            self.global_batch_size = new_global_batch_size
+            self._begin_at(self._ranks, cursor.step_start, cursor.plan)
+        except SamplerConfigError:
+            for part, attributes in before:
+                vars(part).clear()
+                vars(part).update(attributes)
+            raise
+
+
+class AssignableBudget(Assignable, BudgetSampler):
+    micro_batch_size = global_batch_size = None  # Training code looks for these. No one number would be true.
+
+    def _configure(self, order: PackedOrder, endless: bool, evaluation: bool) -> None:
+        endless, evaluation = flag("endless", endless), flag("evaluation", evaluation)
+        if endless and evaluation:
+            raise SamplerConfigError("endless and evaluation are both set, but an evaluation has to end. Choose one.")
+        self._order, self.total_samples = order, order.total_samples
+        self._cursor = Cursor(Start.ZERO if evaluation else Start.LAST_STEP, endless)
+
+    @property
+    def padding_waste(self) -> float:
+        """The share of an epoch's tokens that are padding, when each batch is padded to its longest sample."""
+        return self._order.padding_waste

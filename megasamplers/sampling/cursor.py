@@ -1,0 +1,83 @@
+"""Where a run stands in its plan."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from megasamplers._values import MAX_SAMPLES
+from megasamplers.sampling.plan import Plan
+from megasamplers.sampling.state import write_state
+
+T = TypeVar("T")
+
+
+class Start(enum.Enum):
+    """Where a pass begins."""
+
+    LAST_STEP = enum.auto()  # After the last complete step.
+    UNFINISHED_PASS = enum.auto()  # The same, except that a pass that was left early begins again.
+    ZERO = enum.auto()  # Every pass is the first epoch, whatever was read or loaded before.
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """The positions that one `for` loop covers."""
+
+    start: int
+    stop: int
+
+
+@dataclass(eq=False)
+class Cursor:
+    """A plan and a count. Only `move` and `walk` change the count."""
+
+    start: Start
+    endless: bool = False
+    plan: Plan = None  # type: ignore[assignment]  # Until the ranks are known.
+    count: int = 0  # consumed_samples.
+    last_pass: Pass | None = None  # Since the last move.
+    running: Pass | None = None
+    handed_out: bool = False
+
+    @property
+    def from_zero(self) -> bool:
+        return self.start is Start.ZERO
+
+    @property
+    def step_start(self) -> int:
+        """The end of the last complete step, which is where a restart goes on."""
+        return 0 if self.from_zero else self.plan.steps.floor(self.count)
+
+    def move(self, count: int, plan: Plan | None = None) -> None:
+        """Goes to `count`, and ends any pass."""
+        self.count, self.plan, self.running, self.last_pass = count, plan or self.plan, None, None
+
+    def end_pass(self) -> None:
+        self.running = None
+
+    def next_pass(self) -> Pass:
+        start, last = self.step_start, self.last_pass
+        if self.start is Start.UNFINISHED_PASS and last and last.stop != self.count:
+            start = last.start
+        if start == 0:  # Early sizes wait until now: loaded state might have put them in the past.
+            self.plan.layout.check_steps(self.plan.steps, 0)
+        return Pass(start, MAX_SAMPLES if self.endless else self.plan.pass_stop(start))
+
+    def walk(self, this: Pass, batches: Iterator[tuple[int, T]]) -> Generator[T, None, None]:
+        """Hands on the batches of `this`, and counts each as it does, so what a loader has prefetched never counts."""
+        self.count, self.running, self.last_pass, self.handed_out = this.start, this, this, True
+        try:
+            for self.count, batch in batches:
+                yield batch
+                if self.running is not this:
+                    return
+        finally:
+            if self.running is this:
+                self.end_pass()
+
+    def state(self, position: int | None = None) -> dict[str, Any]:
+        """The state at `position`, or else after the last complete step."""
+        return write_state(self.plan, self.step_start if position is None else position)
