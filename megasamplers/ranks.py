@@ -115,7 +115,7 @@ def data_parallel_group(group: Any = None) -> Any:
         return group
     dimensions = _data_dimensions(group, found.source)
     if len(dimensions) > 1:  # PyTorch has no public way to join dimensions.
-        return group[tuple(group.mesh_dim_names[each] for each in dimensions)]._flatten().get_group()
+        return group[tuple(group.mesh_dim_names[each] for each in dimensions)]._flatten().get_group()  # noqa: SLF001
     return group.get_group(dimensions[0]) if dimensions else None
 
 

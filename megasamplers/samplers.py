@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from megasamplers._values import choice, shown, whole
-from megasamplers.compat.assignable import AssignableBudget, AssignableSizes
+from megasamplers.compat.assignable import SIZES, AssignableBudget, AssignableSizes
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import Order, SequentialOrder
+from megasamplers.orders.base import spec_of
 from megasamplers.orders.fitted import fitted
 from megasamplers.orders.packed import PackedOrder
 from megasamplers.sampling.cursor import Start
@@ -26,6 +27,8 @@ class PretrainingSampler(AssignableSizes):
     >>> list(PretrainingSampler(SequentialOrder(10), micro_batch_size=2, data_parallel_rank=1, data_parallel_size=2))
     [[2, 3], [6, 7]]
     """
+
+    _settings = tuple(name for name in SIZES if name != "total_samples")  # That is the order's.
 
     def __init__(
         self,
@@ -46,6 +49,7 @@ class PretrainingSampler(AssignableSizes):
     ) -> None:
         if not isinstance(order, Order) or order.pads:
             raise SamplerConfigError(f"order={shown(order)} must be an order, such as ShuffledOrder(total_samples).")
+        spec_of(order)  # A user's order that can't be saved must say so now, and not at the first checkpoint.
         self._order, self.total_samples = order, order.total_samples
         self._layout = choice("layout", layout or ("strided" if order.strided else "contiguous"), LAYOUTS)
         self.micro_batch_size = whole("micro_batch_size", micro_batch_size, 1)

@@ -16,7 +16,7 @@ from megasamplers.orders.packed import PackedOrder
 from megasamplers.ranks import Ranks
 from megasamplers.sampling import dealer
 from megasamplers.sampling.cursor import Cursor, Pass, Start
-from megasamplers.sampling.fixed_size import FixedSizeSampler
+from megasamplers.sampling.fixed_size import ORIGINALS, FixedSizeSampler
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.sampler import Sampler
 from megasamplers.sampling.schedule import BatchSchedule, as_schedule, checked_size
@@ -25,6 +25,11 @@ from megasamplers.sampling.token_budget import BudgetSampler
 T = TypeVar("T")
 _RANKS = ("data_parallel_rank", "data_parallel_size")
 SIZES = (*_RANKS, "total_samples", "micro_batch_size", "global_batch_size")
+_CONSTRUCTOR_ARGUMENTS = {
+    *(*SIZES, *ORIGINALS, "order", "seed", "block_size", "layout", "skip_steps", "skip_samples", "rampup_batch_size"),
+    *("drop_last", "shuffle", "weights", "changes", "lengths", "max_tokens", "max_sentences", "oversized", "endless"),
+    *("required_batch_size_multiple", "evaluation"),
+}
 
 
 class derived(Generic[T]):
@@ -41,14 +46,25 @@ class Assignable(Sampler):
     """Assigning one of `_settings` ends the pass. The new plan waits for the next use: more assignments may follow."""
 
     _settings: tuple[str, ...] = _RANKS
-    _edited = False
+    _started = _edited = False
     _epoch: tuple[int, int] | None = None  # An assigned epoch, and the count at that moment.
 
     def __setattr__(self, name: str, value: Any) -> None:
+        # A user's subclass may have attributes of its own with these names.
+        fixed = name in _CONSTRUCTOR_ARGUMENTS and type(self).__module__.startswith("megasamplers.")
+        if fixed and self._started and name not in self._settings and not _equal(getattr(self, name, ...), value):
+            raise AttributeError(
+                f"Assigning {name} would not change the samples of this {type(self).__name__}. Build a new sampler "
+                f"with the {name} that you want, and load this one's state_dict() to keep its position."
+            )
         super().__setattr__(name, value)
         if name in self._settings and self._cursor.plan:
             self._edited = True
             self._cursor.end_pass()
+
+    def _start(self, count: int, rank: int | None, size: int | None, group: Any) -> None:
+        self._started = True
+        super()._start(count, rank, size, group)
 
     def _planned(self) -> Cursor:
         cursor = self._cursor
@@ -57,7 +73,9 @@ class Assignable(Sampler):
             try:
                 self._begin_at(ranks, count, cursor.plan if cursor.handed_out else self._past())
             except StateMismatchError:  # The caller wrote another seed or size, and so asked for another order.
-                self._begin_at(ranks, count, None)
+                fresh = self._make_plan(ranks.size, count, None)
+                same_steps = fresh.epoch_end == cursor.plan.epoch_end
+                self._begin_at(ranks, count, replace(cursor.plan, order=fresh.order) if same_steps else None)
         return super()._planned()
 
     def _begin_at(
@@ -190,3 +208,7 @@ class AssignableBudget(Assignable, BudgetSampler):
     def padding_waste(self) -> float:
         """The share of an epoch's tokens that are padding, when each batch is padded to its longest sample."""
         return self._order.padding_waste
+
+
+def _equal(one: Any, other: Any) -> bool:
+    return type(one) is type(other) and one == other

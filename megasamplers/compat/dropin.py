@@ -10,6 +10,7 @@ from megasamplers._values import flag, suggestion, whole
 from megasamplers.compat.assignable import SIZES, AssignableSizes, derived
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import BucketedOrder, Order, RandpermOrder, SequentialOrder
+from megasamplers.orders.base import mismatch
 from megasamplers.orders.fitted import FittedOrder, fitted
 from megasamplers.ranks import Ranks
 from megasamplers.sampling.cursor import Pass, Start
@@ -74,6 +75,13 @@ class DropIn(AssignableSizes):
 
     def _epoch_end(self) -> str:
         return "full" if self.drop_last else "padded" if self.pad_samples_to_global_batch_size else "short"
+
+    def _make_plan(self, ranks: int, count: int, past: Plan | None) -> Plan:
+        if self._skips and not self.drop_last:
+            raise SamplerConfigError("skip_steps and skip_samples need whole steps. Set drop_last=True.")
+        if past and past.epoch_end != self._epoch_end():
+            raise mismatch("how an epoch ends (drop_last and padding)", past.epoch_end, self._epoch_end())
+        return super()._make_plan(ranks, count, past)
 
     def _schedule(self, layout: Layout) -> BatchSchedule:
         return self._rampup or super()._schedule(layout)

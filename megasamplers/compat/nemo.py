@@ -9,6 +9,8 @@ from typing import Any
 
 from megasamplers.compat.assignable import derived
 from megasamplers.compat.dropin import RandomDropIn, SequentialDropIn
+from megasamplers.errors import SamplerConfigError
+from megasamplers.ranks import Ranks
 from megasamplers.sampling.dealer import Indices
 from megasamplers.sampling.layout import Layout
 from megasamplers.sampling.plan import Plan
@@ -197,11 +199,24 @@ class MegatronPretrainingRandomBatchSampler(RandomDropIn, BaseMegatronBatchSampl
 
     def _epoch_multiple(self, layout: Layout) -> int:
         size = self._final_original_size(layout)
-        self._original(layout).check_divides(size, "original_global_batch_size")
+        if self._original_size:
+            self._original(layout).check_divides(size, "original_global_batch_size")
+        elif size % self._original(layout).round:  # No run began like this. Loaded state will say how this one did.
+            return self._original(layout).round
         if not self.drop_last:
             return 1
         self._require_samples(size, "one global batch")
         return size
+
+    def _check_start(self, plan: Plan, ranks: Ranks, count: int, may_refuse: bool) -> None:
+        size, original = self._final_original_size(plan.layout), self._original(plan.layout)
+        if count and not plan.has_past and size % original.round:
+            raise SamplerConfigError(
+                f"The run can't have begun with global_batch_size={size}, which is no multiple of its original "
+                f"micro_batch_size x data_parallel_size = {original.round}.\nGive original_global_batch_size, or load "
+                "its saved state."
+            )
+        super()._check_start(plan, ranks, count, may_refuse)
 
     last_batch_size = derived[int](
         lambda self: self.total_samples % self._final_original_size(self._planned().plan.layout)

@@ -6,6 +6,7 @@ import contextlib
 import random
 from collections.abc import Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,22 @@ from torch.utils.data import Dataset
 
 from megasamplers._values import whole
 
+
+@dataclass
+class Fetch:
+    epoch: int
+    epoch_was_used: bool = False
+
+
 # A ResumableLoader sets this while it fetches, so the epoch reaches the dataset through any wrappers around it.
-fetching_epoch: ContextVar[int | None] = ContextVar("fetching_epoch", default=None)
+fetching: ContextVar[Fetch | None] = ContextVar("fetching", default=None)
 
 
 class RandomSeedDataset(Dataset[Any]):
     """Seeds torch, NumPy and `random` with `index + seed + 32768 x epoch` for each item, and then restores them.
 
-    Under a ResumableLoader the epoch is that of the sample's own position. Otherwise it is the last one given to
-    `set_epoch`, which persistent workers see too.
+    Under a ResumableLoader the epoch is the sample's own: in a blend, its source's. Otherwise it is the last one given
+    to `set_epoch`, which persistent workers see too.
     """
 
     _epoch_stride = 32768
@@ -30,19 +38,27 @@ class RandomSeedDataset(Dataset[Any]):
     def __init__(self, dataset: Any, seed: int = 1234) -> None:
         self.dataset = dataset
         self.base_seed = whole("seed", seed, 0, 2**63 - 1)
-        self._epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
+        # The epoch, whether curr_seed has been assigned since it was set, and to what.
+        self._shared = torch.zeros(3, dtype=torch.int64, device="cpu").share_memory_()
 
     @property
     def epoch(self) -> int:
-        return int(self._epoch)
+        return int(self._shared[0])
 
     @property
     def curr_seed(self) -> int:
-        epoch = fetching_epoch.get()
-        return self.base_seed + self._epoch_stride * (self.epoch if epoch is None else epoch)
+        """What the index is added to. An assigned value holds until the next `set_epoch`."""
+        (epoch, assigned, seed), fetch = self._shared.tolist(), fetching.get()
+        if fetch:
+            epoch, fetch.epoch_was_used = fetch.epoch, True
+        return seed if assigned else self.base_seed + self._epoch_stride * epoch
+
+    @curr_seed.setter
+    def curr_seed(self, seed: int) -> None:
+        self._shared[1], self._shared[2] = 1, whole("curr_seed", seed, 0, 2**63 - 1)
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch.fill_(whole("epoch", epoch))
+        self._shared[0], self._shared[1] = whole("epoch", epoch), 0
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -53,7 +69,7 @@ class RandomSeedDataset(Dataset[Any]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._epoch.share_memory_()  # A plain pickle or copy gets private memory, which its workers wouldn't see.
+        self._shared.share_memory_()  # A plain pickle or copy gets private memory, which its workers wouldn't see.
 
 
 class MegatronRandomSeedDataset(RandomSeedDataset):

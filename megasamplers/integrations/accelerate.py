@@ -78,8 +78,8 @@ class _PreparedLoader(ResumableLoader):
         finally:
             gradient_state._remove_dataloader(self)
 
-    def global_batches(self) -> Iterator[GlobalBatch]:
-        return map(self._begin_step, self.source.global_batches())
+    def global_batches(self, steps: int | None = None, epochs: float | None = None) -> Iterator[GlobalBatch]:
+        return map(self._begin_step, self.source.global_batches(steps, epochs))
 
     def _begin_step(self, step: GlobalBatch) -> GlobalBatch:
         self._restart_accumulation()

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from itertools import groupby
 from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset, get_worker_info
 
+from megasamplers.datasets.identity import knows_epochs
 from megasamplers.datasets.padded import marked, without_loss
-from megasamplers.datasets.seeded import fetching_epoch
+from megasamplers.datasets.seeded import Fetch, fetching
 from megasamplers.sampling.dealer import Batch
 from megasamplers.sampling.plan import Plan
 
@@ -58,6 +58,8 @@ class Fetcher(Dataset[Fetched]):
 
     def __init__(self, dataset: Any, collate_fn: Callable[[list[Any]], Any], worker_init_fn: Any) -> None:
         self.dataset, self.collate_fn, self.worker_init_fn = dataset, collate_fn, worker_init_fn
+        self._knows_epochs = knows_epochs(dataset)
+        self._uses_epochs = False  # Whether `__getitems__` was seen to reach a RandomSeedDataset.
 
     def __getitem__(self, request: Request) -> Fetched:
         try:
@@ -72,20 +74,29 @@ class Fetcher(Dataset[Fetched]):
         return Fetched(request.count, batch, request.padding)
 
     def _load(self, request: Request) -> Any:
-        parts = []
-        for epoch, rows in groupby(zip(request.epochs, request.indices, strict=True), key=lambda row: row[0]):
-            indices, token = [index for _, index in rows], fetching_epoch.set(epoch)
-            try:
-                at_once = getattr(self.dataset, "__getitems__", None)
-                parts.append(at_once(indices) if at_once else [self.dataset[index] for index in indices])
-            finally:
-                fetching_epoch.reset(token)
-        if len(parts) == 1:
-            return parts[0]
-        if all(isinstance(part, list) for part in parts):
-            return [sample for part in parts for sample in part]
-        # This __getitems__ returns a ready batch, which can't be joined to another.
-        return self._load(request._replace(epochs=request.epochs[-1:] * len(request.epochs)))
+        indices, epochs, fetch = request.indices, request.epochs, Fetch(request.epochs[-1] if request.epochs else 0)
+        token = fetching.set(fetch)
+        try:
+            if self._knows_epochs:
+                return [self.dataset.get_in_epoch(*row) for row in _in_epochs(fetch, indices, epochs)]
+            at_once = getattr(self.dataset, "__getitems__", None)
+            if not at_once:
+                return [self.dataset[index] for index, _ in _in_epochs(fetch, indices, epochs)]
+            one_epoch = len(set(epochs)) <= 1
+            if one_epoch or not self._uses_epochs:
+                samples = at_once(indices)
+                # A ready batch, unlike a list, can't be joined to another.
+                self._uses_epochs = fetch.epoch_was_used and isinstance(samples, list)
+                if one_epoch or not self._uses_epochs:
+                    return samples
+            return [sample for index, _ in _in_epochs(fetch, indices, epochs) for sample in at_once([index])]
+        finally:
+            fetching.reset(token)
+
+
+def _in_epochs(fetch: Fetch, indices: list[int], epochs: list[int]) -> Iterator[tuple[int, int]]:
+    for index, fetch.epoch in zip(indices, epochs, strict=True):
+        yield index, fetch.epoch
 
 
 def start_worker(worker: int) -> None:

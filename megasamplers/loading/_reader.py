@@ -16,6 +16,7 @@ from megasamplers.loading._rows import count_rows, recognised
 from megasamplers.loading.loader import ResumableLoader
 from megasamplers.sampling.cursor import Start
 from megasamplers.sampling.sampler import Sampler, cursor_of
+from megasamplers.sampling.state import read_plan
 
 
 class Position(NamedTuple):
@@ -24,6 +25,11 @@ class Position(NamedTuple):
     batches: int = 0
     skip: int = 0  # Batches still to be discarded for `skip_batches`.
     saved: bytes | None = None  # The loader's state, pickled because a live one may change as reading goes on.
+    consumed_samples: int | None = None  # Replaces that in `saved`, which then needn't be made anew for each round.
+
+    def loader_state(self) -> Any:
+        state = None if self.saved is None else pickle.loads(self.saved)
+        return state if self.consumed_samples is None else {**state, "consumed_samples": self.consumed_samples}  # type: ignore[dict-item]
 
 
 class Round(NamedTuple):
@@ -46,6 +52,7 @@ class Reader:
         self._rounds: Generator[tuple[Round, bool], None, None] | None = None
         self._failure: BaseException | None = None
         self._opened = False
+        self._saved: tuple[Any, bool, bytes] = None, False, b""  # For this plan, with or without its last layout.
         self._length = 0
         self.filler: list[Any] = []
         self.epoch = 0
@@ -80,7 +87,7 @@ class Reader:
             self._failure = self._failure or failure
 
     def seek(self, epoch: int, position: Position, delivered: Position) -> None:
-        """Goes to `position`, or else raises and stays at `delivered`."""
+        """Goes to `position`, which `start` then is in this loader's terms, or raises and stays at `delivered`."""
         if (position.saved is not None) != self._stateful:
             raise StateMismatchError(
                 f"The state was saved over a loader {'without' if self._stateful else 'with'} a state_dict, which a "
@@ -100,6 +107,8 @@ class Reader:
                 "will repeat and miss samples. Use a ResumableLoader.",
                 stacklevel=2,
             )
+        if self._resumable and position.skip and not cursor_of(self._loader.batch_sampler).from_zero:
+            position = self._in_todays_batches(position)
         before, self.epoch = self.epoch, epoch
         try:
             self._restore(position)
@@ -183,8 +192,39 @@ class Reader:
         plan, start, now = cursor.plan, cursor.step_start, cursor.count
         since, in_step = (plan.count_batches(start, stop) for stop in (now, plan.steps.ceil(now)))
         if since % self._per_round or in_step % self._per_round or count - since < self.start.skip:
-            return Position(count, since, self._save())
-        return Position(count - since, saved=self._save())
+            return self._in_plan(count, since)
+        return self._in_plan(count - since, 0)
+
+    def _in_plan(self, batches: int, skip: int) -> Position:
+        """With `skip`, the state has to say how large those batches were."""
+        cursor = cursor_of(self._loader.batch_sampler)
+        start = cursor.step_start
+        has_layout = bool(skip) or cursor.plan.layouts[-1][0] < start
+        if self._saved[0] is not cursor.plan or self._saved[1] != has_layout:
+            self._saved = cursor.plan, has_layout, pickle.dumps(cursor.state(reached=start + has_layout))
+        return Position(batches, skip, self._saved[2], start)
+
+    def _in_todays_batches(self, position: Position) -> Position:
+        """The batches to skip were counted in the micro-batch size that the saving run had."""
+        state, sampler = position.loader_state(), copy.copy(self._loader.batch_sampler)
+        sampler.load_state_dict(state)
+        plan, start = cursor_of(sampler).plan, cursor_of(sampler).step_start
+        old = read_plan(state, plan.order)
+        if old.layout[:2] == plan.layout[:2] and not old.layout.whole_steps:
+            return position
+        if old.layout.whole_steps:
+            steps = plan.steps if self._loader.batch_sampler.micro_batch_size is None else old.steps  # A token budget.
+            stop = steps.after(steps.count(start) + position.skip)
+        else:
+            stop = start + position.skip * old.layout.round
+        if plan.steps.floor(stop) != stop and (plan.layout.whole_steps or (stop - start) % plan.layout.round):
+            raise StateMismatchError(
+                f"The state was saved inside a step, at sample {stop}, where no batch of this loader ends.\nResume "
+                f"with the earlier micro_batch_size={old.layout.micro_batch_size}, and change it between steps."
+            )
+        skip = plan.count_batches(start, stop)
+        saved = pickle.dumps(cursor_of(sampler).state(reached=stop))
+        return Position(max(position.batches - position.skip, 0) + skip, skip, saved)
 
     def _dropping_short_end(self, rounds: Iterator[Round]) -> Iterator[Round]:
         held: list[Round] = []
@@ -201,7 +241,7 @@ class Reader:
     def _restore(self, position: Position) -> None:
         if position.saved is not None:
             self._tell_epoch()
-            self._loader.load_state_dict(pickle.loads(position.saved))
+            self._loader.load_state_dict(position.loader_state())
             self._loader.state_dict()  # torchdata looks at loaded state only when it is next asked for something.
         self._go_to(position)
 

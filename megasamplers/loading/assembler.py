@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+import itertools
+from collections.abc import Generator, Iterator
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from megasamplers.errors import SamplerConfigError
@@ -48,6 +50,18 @@ def global_batches(loader: ResumableLoader) -> Generator[GlobalBatch, None, None
         if micro_batch.ends_step:
             batches, paddings, step = [part.batch for part in step], [part.is_padding for part in step], []
             yield GlobalBatch(batches, cursor.plan.steps.count(cursor.count), cursor.count, paddings)
+
+
+def ending(
+    loader: ResumableLoader, batches: Iterator[GlobalBatch], steps: int | None, epochs: Any
+) -> Iterator[GlobalBatch]:
+    """`batches`, up to the run's last step. It is asked for no step that won't be delivered."""
+    cursor, last = cursor_of(loader.batch_sampler), lru_cache(1)(lambda _: loader.total_steps(epochs))
+    for delivered in itertools.count():
+        done = delivered if cursor.from_zero else cursor.plan.steps.count(cursor.count)
+        if (steps is not None and done >= steps) or (epochs is not None and done >= last(cursor.plan.steps)):
+            return
+        yield next(batches)
 
 
 def check_no_rank_starves(plan: Plan, start: int, micro_batches: bool = False) -> None:

@@ -111,7 +111,10 @@ class DispatchLoader:
                 except BaseException as error:
                     failure = error
                     raise
-                self._status, share, self.end_of_dataloader, self.remainder = message
+                status, share, self.end_of_dataloader, self.remainder = message
+                self._status = (
+                    _with_saved(status, self._status.position.saved) if status.position.saved == b"" else status
+                )
                 if share is not None:
                     self.real_rows = share.real_rows
                     yield share.batch
@@ -140,8 +143,8 @@ class DispatchLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch delivered, whatever has been read ahead. It loads on a group of any size."""
-        epoch, (batches, skip, saved), _ = self._status
-        inner = None if saved is None else pickle.loads(saved)
+        epoch, position, _ = self._status
+        batches, skip, inner = position.batches, position.skip, position.loader_state()
         return {"version": _VERSION, "epoch": epoch, "batches": batches, "skip": skip, "loader": inner}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -150,7 +153,7 @@ class DispatchLoader:
         def seek() -> list[_Status]:
             epoch, position = _read_state(state)
             self._reader.seek(epoch, position, self._status.position)
-            return self._statuses(position)
+            return self._statuses(self._reader.start)
 
         self._status = self._scatter(seek)
         self._running, self.end_of_dataloader, self.remainder = None, False, -1
@@ -167,6 +170,8 @@ class DispatchLoader:
     def _next_messages(self) -> list[_Message]:
         (batches, position), last = self._reader.read()
         status = self._statuses(position)[0]
+        if position.saved and position.saved == self._status.position.saved:  # Every rank has it, and it may be large.
+            status = _with_saved(status, b"")
         if not batches:
             return [_Message(status, None, last, -1)] * self._size
         filler = (self._reader.filler or batches) if last and not self._drop_last else None
@@ -177,6 +182,10 @@ class DispatchLoader:
         else:
             shares = deal(batches, self._size, filler, self._slice_fn, self._recut)
         return [_Message(status, share, last, sum(map(count_rows, batches)) if last else -1) for share in shares]
+
+
+def _with_saved(status: _Status, saved: bytes | None) -> _Status:
+    return status._replace(position=status.position._replace(saved=saved))
 
 
 def _find_group(group: dist.ProcessGroup | None) -> tuple[dist.ProcessGroup | None, int, int]:

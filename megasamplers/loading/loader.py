@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import warnings
-from collections.abc import Generator, Iterator, Mapping, Sized
+from collections.abc import Callable, Generator, Iterator, Mapping, Sized
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from megasamplers._values import shown
+from megasamplers._values import optional_whole, shown
+from megasamplers.datasets.identity import identity_of, knows_epochs, warn_if_epochs_are_lost
 from megasamplers.errors import SamplerConfigError
 from megasamplers.loading import assembler, frameworks
 from megasamplers.loading._fetching import Feed, Fetched, Fetcher, Request, requests, start_worker
@@ -34,7 +36,7 @@ class ResumableLoader(DataLoader[Any]):
     """A DataLoader over one of this package's samplers that resumes exactly, with any number of workers.
 
     The sampler moves only when a batch is delivered, however far the workers have read ahead, so the loader and its
-    sampler have one position and one state. Padding rows are real samples with any `loss_mask` zeroed; `is_padding`
+    sampler have one position and one state. Padding rows are real samples with no loss; `is_padding`
     marks them, as a key of dict batches and as an attribute that describes the latest batch.
     """
 
@@ -48,13 +50,18 @@ class ResumableLoader(DataLoader[Any]):
                 f"batch_sampler={shown(batch_sampler)} is not a megasamplers sampler, so its position is unknown."
             )
         options = frameworks.without_neutral(dataloader_kwargs)
+        if knows_epochs(dataset) and options.get("collate_fn") is None:
+            options["collate_fn"] = getattr(dataset, "collate_fn", None)
         try:
             super().__init__(dataset, batch_sampler=batch_sampler, **options)
         except ValueError as error:
             raise SamplerConfigError(f"The DataLoader options don't work: {error}") from None
         frameworks.forget_recorded_arguments(self)
         _check_length(dataset, batch_sampler.total_samples)
-        cursor = cursor_of(batch_sampler, planned=False)
+        warn_if_epochs_are_lost(dataset)
+        cursor, identity = cursor_of(batch_sampler, planned=False), identity_of(dataset)
+        replace(cursor, data=identity).check_data(cursor.plan, cursor.count)  # The sampler may have loaded state.
+        cursor.data = identity
         if cursor.plan:
             assembler.check_no_rank_starves(cursor.plan, cursor.count)
         if cursor.start is Start.UNFINISHED_PASS:  # That is for plain loaders, whose workers run the sampler ahead.
@@ -84,38 +91,64 @@ class ResumableLoader(DataLoader[Any]):
         assembler.check_no_rank_starves(cursor.plan, this.start)
         yield from cursor.walk(this, self._fetch(requests(cursor.plan, batches_of(self.batch_sampler, this)), this))
 
-    def global_batches(self) -> Iterator[GlobalBatch]:
-        """One GlobalBatch for each step, for ever. A step counts as consumed once it has been yielded."""
+    def global_batches(self, steps: int | None = None, epochs: float | None = None) -> Iterator[GlobalBatch]:
+        """One GlobalBatch for each step. A step counts as consumed once it has been yielded.
+
+        Args:
+            steps: End after this step of the whole run, however many restarts it has had.
+            epochs: End after `total_steps(epochs)`. With both, the earlier end holds, and with neither there is none.
+
+        >>> loader = build_dataloader(range(22), {"name": "shuffled", "micro_batch_size": 8}, consumed_samples=24)
+        >>> [batch.step for batch in loader.global_batches(epochs=3)]
+        [4, 5, 6, 7, 8]
+        """
+        steps = optional_whole("steps", steps)
         assembler.check_no_rank_starves(cursor_of(self.batch_sampler).plan, self.consumed_samples, micro_batches=True)
-        return checked_steps(self, assembler.global_batches(self))
+        if epochs is not None:
+            self.total_steps(epochs)  # So that bad input is refused here, and not at the first step.
+        return assembler.ending(self, checked_steps(self, assembler.global_batches(self)), steps, epochs)
+
+    def total_steps(self, epochs: float) -> int:
+        """The steps that are complete after that many epochs, counted from the run's start wherever the loader is.
+
+        Use it for a learning-rate schedule. `len(loader)` won't do: that is what is left of the present epoch.
+        """
+        return cursor_of(self.batch_sampler).plan.steps_in_epochs(epochs)
 
     def stop_workers(self) -> None:
         """Lets persistent workers go once no pass needs them. The next pass starts new ones."""
         self._inner = None
 
     def _fetch(self, wanted: Iterator[Request], this: Pass) -> Iterator[tuple[int, Any]]:
-        inner = self._inner if self._inner is not None and self.persistent_workers else self._new_inner()
-        inner.sampler.requests = wanted  # type: ignore[attr-defined]
-        # torch draws the workers' seeds from the global RNG unless it is given a generator.
-        stop = None if cursor_of(self.batch_sampler).endless else this.stop
-        seed = (
-            f"({torch.initial_seed()}, {self.batch_sampler.data_parallel_rank}, Span(start={this.start}, stop={stop}))"
-        )
-        entropy = hashlib.sha256(seed.encode())  # Other text would change the augmentations of runs in progress.
-        inner.generator = self.generator or torch.Generator().manual_seed(int(entropy.hexdigest()[:15], 16))
-        self._inner = inner
         try:
-            for fetched in inner:
+            for fetched in _on_cpu(lambda: self._answers(wanted, this)):
                 self.is_padding = fetched.padding
                 yield fetched.count, fetched.batch
         except Exception:
             self.stop_workers()  # One may have died.
             raise
 
+    def _answers(self, wanted: Iterator[Request], this: Pass) -> Iterator[Fetched]:
+        if not (self.num_workers or self.pin_memory or self.timeout):  # An inner DataLoader would only add its cost.
+            return map(Fetcher(self.dataset, self.collate_fn, None).__getitem__, wanted)
+        inner = self._inner if self._inner is not None and self.persistent_workers else self._new_inner()
+        inner.sampler.requests = wanted  # type: ignore[attr-defined]
+        # torch draws the workers' seeds from the global RNG unless it is given a generator. Other text here would
+        # change the augmentations of runs in progress.
+        span = f"Span(start={this.start}, stop={None if cursor_of(self.batch_sampler).endless else this.stop})"
+        entropy = hashlib.sha256(f"({torch.initial_seed()}, {self.batch_sampler.data_parallel_rank}, {span})".encode())
+        inner.generator = self.generator or torch.Generator().manual_seed(int(entropy.hexdigest()[:15], 16))
+        self._inner = inner
+        return iter(inner)
+
     def _new_inner(self) -> DataLoader[Fetched]:
         fetcher = Fetcher(self.dataset, self.collate_fn, self.worker_init_fn)
         options = {name: getattr(self, name) for name in _PASSED_ON}
         return DataLoader(fetcher, batch_size=None, sampler=Feed(), worker_init_fn=start_worker, **options)
+
+    def __repr__(self) -> str:
+        parts = f"{type(self.dataset).__name__}, {self.batch_sampler!r}, num_workers={self.num_workers}"
+        return f"{type(self).__name__}({parts})"
 
     def __getattr__(self, name: str) -> Any:
         frameworks.answer_probe(self, name)
@@ -123,6 +156,21 @@ class ResumableLoader(DataLoader[Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_inner": None}
+
+
+def _on_cpu(begin: Callable[[], Iterator[Fetched]]) -> Iterator[Fetched]:
+    """Under another default device, torch would make its seeds and batches there, also in forked workers."""
+    if torch.get_default_device().type == "cpu":
+        yield from begin()
+        return
+    with torch.device("cpu"):
+        answers = begin()
+    while True:
+        with torch.device("cpu"):
+            fetched = next(answers, None)
+        if fetched is None:
+            return
+        yield fetched
 
 
 def _check_length(dataset: Any, total_samples: int) -> None:

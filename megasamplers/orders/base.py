@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import abc
+import hashlib
+import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -16,7 +18,20 @@ _EARLIER_NAMES = {"kind": "_kind", "arguments": "_arguments", "indices_at": "_ta
 
 
 class Order(abc.ABC):
-    """An endless, immutable stream of sample indices, epoch after epoch. Its output never changes between releases."""
+    """An endless, immutable stream of sample indices, epoch after epoch. Its output never changes between releases.
+
+    To write one, set `total_samples`, keep each argument of the constructor as an attribute of the same name, and
+    define `indices_at`. Saved state holds the class's name and those arguments, and loads into an equal order.
+
+    >>> class ReversedOrder(Order):
+    ...     def __init__(self, total_samples):
+    ...         self.total_samples = total_samples
+    ...
+    ...     def indices_at(self, positions):
+    ...         return self.total_samples - 1 - positions % self.total_samples
+    >>> ReversedOrder(3).take(range(5)).tolist()
+    [2, 1, 0, 2, 1]
+    """
 
     kind: ClassVar[str]  # Its name in saved state.
     arguments: ClassVar[tuple[str, ...]]  # The attributes that define it, named as its constructor takes them.
@@ -25,12 +40,20 @@ class Order(abc.ABC):
 
     total_samples: int
     _epoch_size = 0  # If an epoch has another number of positions than total_samples.
+    _named_by_default = False
 
     def __init_subclass__(cls) -> None:
         for names in _EARLIER_NAMES.items():
             for given, other in (names, names[::-1]):
                 if given in vars(cls) and other not in vars(cls):
                     setattr(cls, other, vars(cls)[given])
+        if not hasattr(cls, "kind") or (cls._named_by_default and "kind" not in vars(cls)):
+            cls.kind, cls._named_by_default = cls.__name__, True
+        elif "kind" in vars(cls):
+            cls._named_by_default = False
+        if not hasattr(cls, "arguments") or (cls._named_by_default and "arguments" not in vars(cls)):
+            named = [p.name for p in inspect.signature(cls.__init__).parameters.values() if "*" not in str(p)[:1]]
+            cls.arguments = tuple(dict.fromkeys(["total_samples", *named[1:]]))
 
     def take(self, positions: range | Sequence[int] | np.ndarray) -> np.ndarray:
         """The sample indices at `positions`, as int64 in the same shape. Padding is negative."""
@@ -98,14 +121,20 @@ class Order(abc.ABC):
 
 def spec_of(order: Order) -> dict[str, Any]:
     """Enough, in JSON types, to build `order` again or to recognise it."""
-    return {"kind": order.kind, **{name: _as_json(getattr(order, name)) for name in order.arguments}}
+    try:
+        return {"kind": order.kind, **{name: _as_json(getattr(order, name)) for name in order.arguments}}
+    except (AttributeError, TypeError) as error:
+        raise SamplerConfigError(
+            f"A {type(order).__name__} can't be saved: {error}.\nKeep each of its arguments {order.arguments} as an "
+            "attribute, made of JSON types, arrays and orders, or name the attributes that define it in `arguments`."
+        ) from None
 
 
 def require_same(saved: Order, current: Order, *names: str) -> None:
     if saved.kind != current.kind:
         raise mismatch("the kind of order", saved.kind, current.kind)
     for name in names if saved is not current else ():
-        if getattr(saved, name) != getattr(current, name):
+        if _as_json(getattr(saved, name)) != _as_json(getattr(current, name)):
             raise mismatch(name, getattr(saved, name), getattr(current, name))
 
 
@@ -156,7 +185,21 @@ def _checked_positions(positions: Any) -> np.ndarray:
     return positions.astype(np.int64, copy=False)
 
 
+def digest(values: np.ndarray) -> str:
+    """What stands for an array in saved state."""
+    values = np.ascontiguousarray(values, "<f8" if values.dtype.kind == "f" else "<i8")
+    return hashlib.sha256(values.data).hexdigest()[:16]
+
+
 def _as_json(value: Any) -> Any:
+    if value is None or type(value) in (int, str, bool, float):
+        return value
     if isinstance(value, Order):
         return spec_of(value)
-    return [_as_json(item) for item in value] if isinstance(value, tuple) else value
+    if isinstance(value, tuple | list):
+        return [_as_json(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if hasattr(value, "__array__"):
+        return digest(np.asarray(value)) if value.ndim else value.item()
+    raise TypeError(f"{shown(value)} has no JSON form")

@@ -93,15 +93,26 @@ class BlendedOrder(Order):
         return bisect_right(self.offsets, index) - 1
 
     def indices_at(self, positions: np.ndarray) -> np.ndarray:
+        sources, turns = self._deal(positions)
+        for which, places in groups(sources):
+            turns[places] = self.orders[which].indices_at(turns[places]) + self.offsets[which]
+        return turns
+
+    def sample_epochs(self, positions: np.ndarray) -> np.ndarray:
+        sources, turns = self._deal(positions)
+        for which, places in groups(sources):
+            turns[places] = self.orders[which].sample_epochs(turns[places])
+        return turns
+
+    def _deal(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each position's source, and its position in that source's own order."""
         sources, turns = np.empty_like(positions), np.empty_like(positions)
         for start in range(0, len(positions), _PIECE):
             piece = slice(start, start + _PIECE)
             for stage, places in groups(np.searchsorted(self._starts, positions[piece], "right") - 1):
                 source, turn = self._mixes[stage].deal(positions[piece][places] - self._starts[stage])
                 sources[piece][places], turns[piece][places] = source, turn + self._drawn_before[stage][source]
-        for which, places in groups(sources):
-            turns[places] = self.orders[which].indices_at(turns[places]) + self.offsets[which]
-        return turns
+        return sources, turns
 
     def position_of(self, index: int, epoch: int) -> int | None:
         source = self.source_of(index)

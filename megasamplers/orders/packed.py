@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from megasamplers import kernels
 from megasamplers._values import choice, flag, optional_whole, shown, whole
 from megasamplers.errors import SamplerConfigError
-from megasamplers.orders.base import Order, groups, split_epochs
+from megasamplers.orders.base import Order, digest, groups, split_epochs
 from megasamplers.orders.keyed import derive
 from megasamplers.orders.shuffled import ShuffledOrder
 
@@ -120,11 +119,6 @@ class PackedOrder(Order):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_planned": None, "_arranged": None}
-
-
-def digest(values: np.ndarray) -> str:
-    """What stands for an array in saved state."""
-    return hashlib.sha256(values.astype("<i8", copy=False).data).hexdigest()[:16]
 
 
 def checked_lengths(name: str, lengths: Any) -> np.ndarray:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from megasamplers._values import MAX_SAMPLES
@@ -41,6 +41,7 @@ class Cursor:
     last_pass: Pass | None = None  # Since the last move.
     running: Pass | None = None
     handed_out: bool = False
+    data: Any = None  # The Identity of the dataset, if it has a fingerprint and a loader has said so.
 
     @property
     def from_zero(self) -> bool:
@@ -78,6 +79,11 @@ class Cursor:
             if self.running is this:
                 self.end_pass()
 
-    def state(self, position: int | None = None) -> dict[str, Any]:
+    def state(self, position: int | None = None, reached: int = 0) -> dict[str, Any]:
         """The state at `position`, or else after the last complete step."""
-        return write_state(self.plan, self.step_start if position is None else position)
+        plan = replace(self.plan, data=self.data.fingerprint) if self.data else self.plan
+        return write_state(plan, self.step_start if position is None else position, reached)
+
+    def check_data(self, past: Plan | None, count: int) -> None:
+        if self.data and past and past.data is not None:
+            self.data.check(past.data, past, count)

@@ -64,10 +64,8 @@ class FixedSizeSampler(Sampler):
         layout = Layout(whole("micro_batch_size", self.micro_batch_size, 1), ranks, self._layout, self._whole_steps)
         whole("micro_batch_size x data_parallel_size", layout.round, 1, MAX_GLOBAL_BATCH)
         epoch_end = self._epoch_end()
-        if self._skips and epoch_end != "full":
-            raise SamplerConfigError("skip_steps and skip_samples need whole steps. Set drop_last=True.")
         if past and past.epoch_end != epoch_end:
-            raise mismatch("how an epoch ends (drop_last and padding)", past.epoch_end, epoch_end)
+            raise mismatch("how an epoch ends", past.epoch_end, epoch_end)
 
         size, thresholds = self._original_size, self._schedule(layout).thresholds
         if len(thresholds) > 1 and isinstance(size, int) and size != thresholds[-1][1]:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from fractions import Fraction
+from typing import Any, TypeVar
 
 import numpy as np
 
+from megasamplers._values import number, whole
+from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import Order
 from megasamplers.sampling.layout import LAYOUTS, Dealing, Layout
 from megasamplers.sampling.steps import Steps, ceil_div
@@ -29,6 +32,7 @@ class Plan:
     epoch_end: str  # "full": every step is whole. "padded" or "short": how the last step of an epoch ends.
     has_past: bool = False  # Whether it holds history that the settings and a count would not give again.
     steps_given: bool = True  # False if no size was given, so that each round counts as a step.
+    data: Any = None  # The fingerprint of the data that loaded state was saved over.
 
     @property
     def layout(self) -> Layout:
@@ -51,6 +55,14 @@ class Plan:
         if self.layout.whole_steps:
             return self.steps.count(stop) - self.steps.count(start)
         return ceil_div(stop - start, self.layout.round)
+
+    def steps_in_epochs(self, epochs: Any) -> int:
+        """The steps that are complete after that many epochs, which may be a fraction."""
+        whole_epochs, part = divmod(Fraction(number("epochs", epochs)), 1)
+        if whole_epochs < 0:
+            raise SamplerConfigError(f"epochs={epochs} is too small. It must be at least 0.")
+        start, stop = (self.order.epoch_start(whole_epochs + later) for later in (0, 1))
+        return self.steps.count(whole(f"consumed_samples after epochs={epochs}", start + int(part * (stop - start))))
 
     def batches_in_step(self, start: int | None = None) -> int:
         """How many each rank gets in a whole step of the size at `start`, or with None of the run's last size."""

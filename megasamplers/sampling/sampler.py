@@ -83,7 +83,7 @@ class Sampler:
         if self._cursor.from_zero:
             self._make_plan(ranks.size, 0, past)  # Only to refuse another sampler's state.
             count, past = 0, None
-        plan = replace(self._make_plan(ranks.size, count, past), has_past=past is not None)
+        plan = replace(self._make_plan(ranks.size, count, past), has_past=past is not None, data=past and past.data)
         self._check_start(plan, ranks, count, may_refuse)
         self._cursor.move(count, plan)
         self._ranks = ranks
@@ -138,7 +138,13 @@ class Sampler:
         """Goes on from `state`, or raises and changes nothing. With `strict=False`, takes its position alone."""
         count, cursor = read_count(state), self._planned()
         past = read_plan(state, cursor.plan.order) if flag("strict", strict) else None
+        cursor.check_data(past, count)
         self._begin_at(self._ranks, count, past, announce=True, may_refuse=False)
+
+    def __repr__(self) -> str:
+        plan = self._cursor.plan
+        known = f"{plan.order}, rank {self._ranks.rank} of {self._ranks.size}" if plan else "ranks not known yet"
+        return f"{type(self).__name__}({known}, consumed_samples={self._cursor.count})"
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy gets a position of its own, and no pass: that belongs to an iterator, which stays behind.

@@ -109,7 +109,7 @@ def as_schedule(size: BatchSchedule | int) -> BatchSchedule:
 
 
 def ramped(rampup_batch_size: Any, global_batch_size: Any) -> BatchSchedule:
-    """The schedule that NeMo's two settings describe."""
+    """The schedule that a config's ramp-up and final size describe."""
     ramp = listed("rampup_batch_size", rampup_batch_size)
     final = checked_size("global_batch_size", global_batch_size)
     if len(ramp) != 3 or not isinstance(final, int):

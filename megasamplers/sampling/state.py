@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+import hashlib
+import json
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -11,24 +15,34 @@ from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.orders import Order
 from megasamplers.orders.base import spec_of
 from megasamplers.orders.saved import order_from_spec
-from megasamplers.sampling.layout import Layout
+from megasamplers.sampling.layout import LAYOUTS, Layout
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.steps import Steps
 
-VERSION = 1
+VERSION = 2
+_FIRST_LAYOUTS = ("contiguous", "strided")
 _KEYS = ("version", "consumed_samples", "order", "steps", "layouts", "epoch_end")
+_CHECKSUMS = ("order_checksum", "history_checksum")
 _LAYOUT_KEYS = ("micro_batch_size", "data_parallel_size", "strided", "whole_steps")
 
 
-def write_state(plan: Plan, count: int) -> dict[str, Any]:
-    return {
-        "version": VERSION,
-        "consumed_samples": count,
-        "order": spec_of(plan.order),
+def write_state(plan: Plan, count: int, reached: int = 0) -> dict[str, Any]:
+    """With `reached`, it also holds the layouts of a step that has been read up to there."""
+    layouts = tuple(entry for entry in plan.layouts if entry[0] < max(count, reached, 1))
+    plan = replace(plan, layouts=layouts)
+    return {"version": _version(plan), "consumed_samples": count, **_with_checksums(plan)}
+
+
+def _with_checksums(plan: Plan) -> dict[str, Any]:
+    """A load takes over parts of the order unseen, so only these can show damage. The count is for users to edit."""
+    order = {"order": spec_of(plan.order)} | ({} if plan.data is None else {"data": copy.deepcopy(plan.data)})
+    history = {
         "steps": [list(stage) for stage in plan.steps.stages],
-        "layouts": [[start, _fields(layout)] for start, layout in plan.layouts if start < max(count, 1)],
+        "layouts": [[start, _fields(layout)] for start, layout in plan.layouts],
         "epoch_end": plan.epoch_end,
     }
+    sums = (hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest()[:16] for part in (order, history))
+    return order | history | dict(zip(_CHECKSUMS, sums, strict=True))
 
 
 def read_count(state: Any) -> int:
@@ -56,6 +70,7 @@ def read_plan(state: Mapping[str, Any], live: Order | None = None) -> Plan:
     try:
         check_size("it", dict(state), count_text=False)  # A large blend's names alone may be past the limit.
         order = order_from_spec(state["order"], live)
+        json.dumps(state.get("data"))
         epoch_end = choice("epoch_end", state["epoch_end"], ("full", "padded", "short"))
         if epoch_end != "padded" and order.pads:
             raise SamplerConfigError(f"its order has padding, but epoch_end={epoch_end}.")
@@ -63,9 +78,20 @@ def read_plan(state: Mapping[str, Any], live: Order | None = None) -> Plan:
         layouts = tuple((start, _layout(fields)) for start, fields in _timeline(state, "layouts"))
     except StateMismatchError:
         raise
-    except SamplerConfigError as error:
+    except (SamplerConfigError, TypeError) as error:
         raise StateMismatchError(f"The state is damaged or foreign: {error}") from None
-    return Plan(order, Steps(stages, order.total_samples if epoch_end == "short" else None), layouts, epoch_end)
+    steps = Steps(stages, order.total_samples if epoch_end == "short" else None)
+    plan = Plan(order, steps, layouts, epoch_end, data=state.get("data"))
+    if whole("version", state["version"]) != _version(plan):
+        raise StateMismatchError(f"The state is damaged: its contents are not those of version {state['version']}.")
+    if _version(plan) > 1 or any(key in state for key in _CHECKSUMS):  # The first release wrote neither.
+        due = _with_checksums(plan)
+        for key in (key for key in _CHECKSUMS if state.get(key) != due[key]):
+            raise StateMismatchError(
+                f"The state is damaged or was edited: its {key} is {shown(state.get(key))}, but its contents give "
+                f"{due[key]}.\nUse another copy of it, or pass strict=False to take its consumed_samples alone."
+            )
+    return plan
 
 
 def _timeline(state: Mapping[str, Any], key: str) -> list[tuple[int, Any]]:
@@ -76,12 +102,21 @@ def _timeline(state: Mapping[str, Any], key: str) -> list[tuple[int, Any]]:
 
 
 def _fields(layout: Layout) -> dict[str, Any]:
-    return dict(zip(_LAYOUT_KEYS, (*layout[:2], layout.name == "strided", layout.whole_steps), strict=True))
+    fields = dict(zip(_LAYOUT_KEYS, (*layout[:2], layout.name == "strided", layout.whole_steps), strict=True))
+    return fields if layout.name in _FIRST_LAYOUTS else fields | {"name": layout.name}
 
 
 def _layout(fields: Any) -> Layout:
-    if not isinstance(fields, Mapping) or set(fields) != set(_LAYOUT_KEYS):
+    if not isinstance(fields, Mapping) or set(fields) - {"name"} != set(_LAYOUT_KEYS):
         raise SamplerConfigError(f"a layout has {', '.join(_LAYOUT_KEYS)}, not {shown(fields)}.")
     micro_batch_size, size = (whole(name, fields[name], 1, MAX_GLOBAL_BATCH) for name in _LAYOUT_KEYS[:2])
     strided, whole_steps = (flag(name, fields[name]) for name in _LAYOUT_KEYS[2:])
-    return Layout(micro_batch_size, size, "strided" if strided else "contiguous", whole_steps)
+    name = choice("layout", fields.get("name", _FIRST_LAYOUTS[strided]), LAYOUTS)
+    return Layout(micro_batch_size, size, name, whole_steps)
+
+
+def _version(plan: Plan) -> int:
+    """The lowest that will do, so that a run without newer features can go back to an older release."""
+    order = getattr(plan.order, "order", plan.order)
+    newer = order.kind == "corpus" or any(layout.name not in _FIRST_LAYOUTS for _, layout in plan.layouts)
+    return 2 if newer else 1

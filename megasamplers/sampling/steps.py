@@ -11,7 +11,7 @@ Stages = Sequence[tuple[int, int]]
 class Steps:
     """The stream divided into steps. Each `(start, size)` in `stages` gives steps of that size from that position on.
 
-    With `cut`, a step also ends at every multiple of `cut`: that is the short last batch of `drop_last=False`. If a run
+    With `cut`, a step also ends at every multiple of `cut`: that is the short last step of an epoch. If a run
     was put down between two boundaries, the scrap before that point is not a step.
     """
 

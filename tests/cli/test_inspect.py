@@ -336,7 +336,7 @@ def test_overrides_are_written_as_for_hydra(ask, tmp_path):
         (b"\xff\x00\xfe", [], "not UTF-8"),
         (b"PK\x03\x04 cut short", [], "damaged"),
         (b'{"version": 1, "consumed_samples": 4}', [], "lacks order"),
-        (b'{"version": 2, "consumed_samples": 4}', [], "Upgrade"),
+        (b'{"version": 9, "consumed_samples": 4}', [], "Upgrade"),
         (CLEAN.encode() + b"seed: 3\n", [], "'seed' is given twice"),
         (CLEAN.encode() + b"x: !!python/object/apply:os.getcwd []\n", [], "not valid YAML"),
         (CLEAN.replace("seed: 10", "seed: 010").encode(), [], "octal"),

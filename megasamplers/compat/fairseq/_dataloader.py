@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from megasamplers.compat.assignable import AssignableBudget
 from megasamplers.compat.fairseq._batching import as_indices, ask_lengths, batch_ends, limit
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import ShuffledOrder
-from megasamplers.orders.packed import PackedOrder, digest
+from megasamplers.orders.base import digest
+from megasamplers.orders.packed import PackedOrder
 
 if TYPE_CHECKING:
     from megasamplers.loading.loader import ResumableLoader
@@ -56,7 +58,7 @@ def build_dataloader(
     indices = _repeatable_indices(dataset, seed)
     lengths = ask_lengths("dataset.num_tokens", dataset.num_tokens, indices) if max_tokens else np.ones_like(indices)
     ends = batch_ends(indices, lengths, max_tokens, max_sentences, multiple)
-    order = _ListedOrder(len(dataset), indices, ends, max_tokens, max_sentences, multiple, shuffle, seed)
+    order = _ListedOrder(dataset, indices, ends, max_tokens, max_sentences, multiple, shuffle, seed)
     sampler = _ListedSampler(
         order, endless, evaluation, consumed_samples, data_parallel_rank, data_parallel_size, group
     )
@@ -115,7 +117,7 @@ class _ListedOrder(PackedOrder):
 
     def __init__(
         self,
-        total_samples: int,
+        dataset: Any,
         indices: np.ndarray,
         ends: np.ndarray,
         max_tokens: int | None,
@@ -124,12 +126,19 @@ class _ListedOrder(PackedOrder):
         shuffle: bool,
         seed: int,
     ) -> None:
-        self.total_samples, self.shuffle, self.seed = total_samples, flag("shuffle", shuffle), seed
+        self.total_samples, self.shuffle, self.seed = len(dataset), flag("shuffle", shuffle), seed
         self.max_tokens, self.max_sentences, self.required_batch_size_multiple = max_tokens, max_sentences, multiple
         self.ordered_indices_digest, self.batch_sizes_digest = digest(indices), digest(ends)
         self._sorted, self._cuts = indices, np.concatenate([[0], ends])
         self._epoch_size, self.num_batches = len(indices), len(ends)
-        self._planned = None
+        self._planned, self._dataset = None, dataset
+
+    @cached_property
+    def padding_waste(self) -> float:  # type: ignore[override]
+        """On demand: without max_tokens, nothing else needs the lengths."""
+        lengths = ask_lengths("dataset.num_tokens", getattr(self._dataset, "num_tokens", None), self._sorted)
+        padded = np.dot(np.diff(self._cuts), np.maximum.reduceat(lengths, self._cuts[:-1]).astype(float))
+        return float(1 - lengths.sum(dtype=float) / padded) if padded else 0.0
 
     def _samples(self, epoch: int) -> np.ndarray:
         return self._sorted
