@@ -103,7 +103,8 @@ class DispatchLoader:
         this_pass = self._running = object()
         self._running_length = self._status.next_length
         self.end_of_dataloader, self.remainder, self.real_rows = False, -1, 0
-        failure = None
+        # Python closes a pass that a script still holds after it has emptied the modules, `sys` among our globals.
+        failure, exiting = None, sys.is_finalizing
         try:
             while self._running is this_pass and not self.end_of_dataloader:
                 try:
@@ -119,7 +120,7 @@ class DispatchLoader:
                     self.real_rows = share.real_rows
                     yield share.batch
         finally:
-            if self._running is this_pass:
+            if self._running is this_pass and not exiting():
                 self._end_pass(failure)
 
     def __len__(self) -> int:

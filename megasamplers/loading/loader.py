@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import itertools
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, Sized
 from dataclasses import replace
@@ -124,14 +126,20 @@ class ResumableLoader(DataLoader[Any]):
             for fetched in _on_cpu(lambda: self._answers(wanted, this)):
                 self.is_padding = fetched.padding
                 yield fetched.count, fetched.batch
-        except Exception:
-            self.stop_workers()  # One may have died.
+        except (Exception, KeyboardInterrupt):
+            self.stop_workers()  # One may have died, or its answer may be half read.
             raise
 
     def _answers(self, wanted: Iterator[Request], this: Pass) -> Iterator[Fetched]:
         if not (self.num_workers or self.pin_memory or self.timeout):  # An inner DataLoader would only add its cost.
             return map(Fetcher(self.dataset, self.collate_fn, None).__getitem__, wanted)
-        inner = self._inner if self._inner is not None and self.persistent_workers else self._new_inner()
+        if self._inner is not None and self.persistent_workers:
+            attempt, wanted = itertools.tee(wanted)  # So that an attempt that fails takes no requests with it.
+            with contextlib.suppress(RuntimeError):  # The workers have gone since the last pass, as on Ctrl-C.
+                return self._start(self._inner, attempt, this)
+        return self._start(self._new_inner(), wanted, this)
+
+    def _start(self, inner: DataLoader[Fetched], wanted: Iterator[Request], this: Pass) -> Iterator[Fetched]:
         inner.sampler.requests = wanted  # type: ignore[attr-defined]
         # torch draws the workers' seeds from the global RNG unless it is given a generator. Other text here would
         # change the augmentations of runs in progress.
