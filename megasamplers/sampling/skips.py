@@ -49,10 +49,16 @@ class Skips:
         return SkippingOrder(order, [*self._positions, *cuts])
 
     def _cuts(self, steps: Steps) -> list[list[int]]:
-        cut = SkippingOrder(SequentialOrder(1), ())  # Any order will do for composing the ranges.
-        for ranges in self._restarts:
-            cut = SkippingOrder(cut, [(steps.span(first)[0], steps.span(last)[1]) for first, last in ranges])
-        return [list(ends) for ends in cut.ranges]
+        lists = [[(steps.span(first)[0], steps.span(last)[1]) for first, last in ranges] for ranges in self._restarts]
+        return [list(ends) for ends in _composed(lists).ranges]
+
+
+def _composed(lists: list[list[tuple[int, int]]]) -> SkippingOrder:
+    """Each list cut from what the earlier ones leave. By halves, or every restart would copy all cuts so far."""
+    if len(lists) == 1:
+        return SkippingOrder(SequentialOrder(1), lists[0])  # Any order will do for composing the ranges.
+    middle = len(lists) // 2
+    return SkippingOrder(_composed(lists[:middle]), _composed(lists[middle:]).ranges)
 
 
 def _restarts(lists: Mapping[Any, Any]) -> list[list[tuple[int, int]]]:
