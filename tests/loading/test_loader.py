@@ -110,11 +110,11 @@ def test_a_failure_leaves_the_state_at_the_last_complete_step(error, options, tm
     with pytest.raises((KeyError, RuntimeError)):
         for batch in one:
             delivered += batch
-    # A dead worker may be noticed before the batches ahead of it are delivered.
-    count = one.state_dict()["consumed_samples"]
-    assert count == len(delivered) // 4 * 4 == (4 if error else count)
+            if len(delivered) == 6:  # A worker that died sooner could be noticed before these were delivered.
+                switch.write_text("now")
+    assert (delivered, one.state_dict()["consumed_samples"]) == (list(range(6)), 4)
     switch.unlink()
-    assert [index for batch in one for index in batch] == list(range(count, 16))
+    assert [index for batch in one for index in batch] == list(range(4, 16))
 
 
 def rows(total):

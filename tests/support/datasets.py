@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import time
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ class Noise:
 
 
 class Breaks:
-    """Sample 6 raises `error`, or with None kills its process, for as long as the file `switch` exists."""
+    """While the file `switch` exists, sample 6 raises `error`, or with None kills its process once that has text."""
 
     def __init__(self, switch, error):
         self.switch, self.error = switch, error
@@ -33,6 +34,8 @@ class Breaks:
     def __getitem__(self, index):
         if index == 6 and self.switch.exists():
             if self.error is None:
+                while not self.switch.read_text():
+                    time.sleep(0.01)
                 os.kill(os.getpid(), signal.SIGKILL)
             raise self.error
         return index

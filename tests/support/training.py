@@ -227,6 +227,7 @@ def check_same(unbroken, resumed, step, note=""):
 
 
 def check_resumes(case, unbroken, checkpoints):
+    assert checkpoints, "There is no checkpoint to resume from."
     for checkpoint in checkpoints:
         resumed = fit(case, checkpoint=checkpoint.path)
         check_same(unbroken, resumed, checkpoint.step, checkpoint.path)
