@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -99,9 +98,7 @@ class Report:
             ("steps that differ", f"{len(found.differing_steps)}{first}"),
             ("weight difference", f"{found.weight_difference:.1e} (tolerance {scenario.tolerance:g})"),
         ]
-        text = "\n".join([*(f"{label:<19}{value}".rstrip() for label, value in rows), "", self._verdict()])
-        encoding = sys.stdout.encoding or "utf-8"  # A file's name need not be printable in the user's locale.
-        return text.encode(encoding, "backslashreplace").decode(encoding)
+        return "\n".join([*(f"{label:<19}{value}".rstrip() for label, value in rows), "", self._verdict()])
 
     def _verdict(self) -> str:
         killed, resumed = self.scenario.killed, self.scenario.resumed
