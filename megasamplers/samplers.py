@@ -102,9 +102,11 @@ class EvaluationSampler(AssignableSizes):
 class TokenBudgetSampler(AssignableBudget):
     """Batches of similar length, within `max_tokens` (count times longest length) and `max_sentences`.
 
-    The stream of batches doesn't depend on the number of ranks. A step deals one to each rank, and batches left over at
-    the end of an epoch open the next pass. `consumed_samples` counts the samples of all ranks. With `evaluation`, every
-    pass uses each sample once, and a rank with no batch left gets the padding `[-1]`.
+    The stream of batches doesn't depend on the number of ranks, which take them in turn. A step is `batches_per_step`
+    of them, on any number of ranks that divides it, or by default one for each rank. Batches left over at the end of an
+    epoch open the next pass. `consumed_samples` counts the samples of all ranks. `skip_steps` and `skip_samples` are as
+    in PretrainingSampler, and must cover whole batches. With `evaluation`, every pass uses each sample once, and a rank
+    with no batch left gets the padding `[-1]`.
 
     >>> list(TokenBudgetSampler([5, 2, 3, 2, 5, 3], max_tokens=10, shuffle=False))
     [[1, 3, 2], [5, 0], [4]]
@@ -126,7 +128,10 @@ class TokenBudgetSampler(AssignableBudget):
         consumed_samples: int = 0,
         group: Any = None,
         evaluation: bool = False,
+        batches_per_step: int | None = None,
+        skip_steps: Any = None,
+        skip_samples: Any = None,
     ) -> None:
         order = PackedOrder(lengths, max_tokens, max_sentences, required_batch_size_multiple, shuffle, seed, oversized)
-        self._configure(order, endless, evaluation)
+        self._configure(order, endless, evaluation, batches_per_step, Skips(skip_steps, skip_samples))
         self._start(consumed_samples, data_parallel_rank, data_parallel_size, group)

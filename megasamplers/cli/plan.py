@@ -60,11 +60,13 @@ def _report(run: Run, end: int) -> dict[str, Any]:
         "skipped": reached - end,
         "memory_bytes_per_rank": _memory(core),
     }
-    if isinstance(order, PackedOrder):
+    if isinstance(core, PackedOrder):
         return report | {
             "micro_batch_size": None,
-            "batches_per_epoch": order.num_batches,
-            "padding_waste": order.padding_waste,
+            "batches_per_epoch": core.num_batches,
+            "padding_waste": core.padding_waste,
+            "batches_per_step": steps.stages[-1][1],
+            "data_parallel_sizes": _divisors(steps.stages[-1][1]) if run.plan.steps_given else None,
         }
     future = math.gcd(*(size for _, _, size in steps.runs(run.consumed_samples, 2**63)))
     report["data_parallel_sizes"] = _divisors(future // layout.micro_batch_size)
@@ -134,11 +136,12 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield "Samples never used, however long the run: {never_used:,}".format(**report)
     yield "Samples left out of each epoch: {left_out_of_each_epoch:,}; skipped: {skipped:,}".format(**report)
     yield f"Memory per rank: {f'{memory / 1e6:,.1f} MB' if memory else 'constant, with no table'}"
+    sizes = ", ".join(map(str, report["data_parallel_sizes"] or ["any"]))
     if "stages" not in report:
         yield "Batches: {batches_per_epoch:,} an epoch, with {padding_waste:.2%} padding".format(**report)
-        yield "Data-parallel sizes that work: any"
+        yield "Batches in a step: {batches_per_step:,}".format(**report)
+        yield f"Data-parallel sizes that work: {sizes}"
         return
-    sizes = ", ".join(map(str, report["data_parallel_sizes"]))
     yield f"Data-parallel sizes that work with micro_batch_size={report['micro_batch_size']}: {sizes}"
     stages = [
         ("{first_step} to {last_step}".format(**row), row["start"], row["global_batch_size"])

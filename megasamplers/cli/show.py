@@ -10,7 +10,6 @@ from megasamplers.cli._output import blend_of, emit, origin, table
 from megasamplers.cli._rebuild import layers
 from megasamplers.cli._run import Run, parser_for, read_run
 from megasamplers.errors import SamplerConfigError
-from megasamplers.orders.packed import PackedOrder
 from megasamplers.sampling.dealer import deal
 
 
@@ -33,7 +32,7 @@ def _report(run: Run, step: int, only_rank: int | None) -> dict[str, Any]:
     start, stop = run.plan.steps.span(step)
     whole(f"consumed_samples after --step {step}", stop)
     plan, blend = run.plan_at(start), blend_of(run.plan.order)
-    layout, packed = plan.layout, isinstance(plan.order, PackedOrder)
+    layout = plan.layout
     if only_rank is not None and only_rank >= layout.data_parallel_size:
         raise SamplerConfigError(
             f"--rank={only_rank}, but step {step} has data_parallel_size={layout.data_parallel_size}."
@@ -49,7 +48,7 @@ def _report(run: Run, step: int, only_rank: int | None) -> dict[str, Any]:
                 [origin(blend, index) for index in batch if index is not None] for batch in batches
             ]
     cut = layers(plan.order)[0]
-    can_skip = plan.epoch_end == "full" and not packed
+    can_skip = plan.epoch_end == "full"
     return {
         "step": step,
         "epoch": plan.order.epoch_at(stop - 1),

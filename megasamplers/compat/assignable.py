@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
-from megasamplers._values import flag, whole
+from megasamplers._values import MAX_GLOBAL_BATCH, flag, optional_whole, whole
 from megasamplers.compat.own_loop import batches_from_own_loop
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.loading.frameworks import StatefulPass
@@ -20,6 +20,7 @@ from megasamplers.sampling.fixed_size import ORIGINALS, FixedSizeSampler
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.sampler import Sampler
 from megasamplers.sampling.schedule import BatchSchedule, as_schedule, checked_size
+from megasamplers.sampling.skips import Skips
 from megasamplers.sampling.token_budget import BudgetSampler
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ SIZES = (*_RANKS, "total_samples", "micro_batch_size", "global_batch_size")
 _CONSTRUCTOR_ARGUMENTS = {
     *(*SIZES, *ORIGINALS, "order", "seed", "block_size", "layout", "skip_steps", "skip_samples", "rampup_batch_size"),
     *("drop_last", "shuffle", "weights", "changes", "lengths", "max_tokens", "max_sentences", "oversized", "endless"),
-    *("required_batch_size_multiple", "evaluation"),
+    *("required_batch_size_multiple", "evaluation", "batches_per_step"),
 }
 
 
@@ -197,11 +198,16 @@ class AssignableSizes(Assignable, FixedSizeSampler):
 class AssignableBudget(Assignable, BudgetSampler):
     micro_batch_size = global_batch_size = None  # Training code looks for these. No one number would be true.
 
-    def _configure(self, order: PackedOrder, endless: bool, evaluation: bool) -> None:
+    def _configure(
+        self, order: PackedOrder, endless: bool, evaluation: bool, batches_per_step: int | None, skips: Skips
+    ) -> None:
         endless, evaluation = flag("endless", endless), flag("evaluation", evaluation)
         if endless and evaluation:
             raise SamplerConfigError("endless and evaluation are both set, but an evaluation has to end. Choose one.")
-        self._order, self.total_samples = order, order.total_samples
+        if skips and evaluation:
+            raise SamplerConfigError("An evaluation uses every sample. Remove skip_steps and skip_samples from it.")
+        self._order, self.total_samples, self._skips = order, order.total_samples, skips
+        self._batches_per_step = optional_whole("batches_per_step", batches_per_step, 1, MAX_GLOBAL_BATCH)
         self._cursor = Cursor(Start.ZERO if evaluation else Start.LAST_STEP, endless)
 
     @property

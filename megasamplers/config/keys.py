@@ -27,8 +27,9 @@ LOADER_KEYS |= {"in_order": (object, None), "pin_memory_device": (object, None)}
 _ALL: Keys = {"total_samples": (Count, None), "consumed_samples": (Count, 0), "group": (object, None)}
 _ALL |= {"data_parallel_rank": (int, None), "data_parallel_size": (int, None)}
 _FIXED_SIZE = _ALL | {"micro_batch_size": (Count, REQUIRED), "global_batch_size": (Count, None)}
+_SKIPS: Keys = {"skip_steps": (Any, None), "skip_samples": (Any, None)}
 _TRAINING = _FIXED_SIZE | {"rampup_batch_size": (Any, None), "step_batch_size_schedule": (str, None)}
-_TRAINING |= {"seq_length": (Count, None), "skip_steps": (Any, None), "skip_samples": (Any, None)}
+_TRAINING |= {"seq_length": (Count, None)} | _SKIPS
 _TRAINING |= {f"original_{key}_size": (Count, None) for key in ("data_parallel", "micro_batch", "global_batch")}
 _NVIDIA = _TRAINING | {"drop_last": (bool, True), "pad_samples_to_global_batch_size": (bool, False)}
 _SEED: Keys = {"seed": (int, 0)}
@@ -37,7 +38,7 @@ _SHUFFLED = _TRAINING | _SEED | {"block_size": (Count, 1), "layout": (str, None)
 _BLEND = _SHUFFLED | {"sizes": (Any, None), "weights": (Any, None), "changes": (Any, None), "order": (str, "shuffled")}
 _BUDGET = _ALL | _SEED | {"lengths": (Any, None), "max_tokens": (Count, None), "max_sentences": (Count, None)}
 _BUDGET |= {"required_batch_size_multiple": (Count, 1), "shuffle": (bool, True), "endless": (bool, False)}
-_BUDGET |= {"oversized": (str, "raise"), "evaluation": (bool, False)}
+_BUDGET |= {"oversized": (str, "raise"), "evaluation": (bool, False), "batches_per_step": (Count, None)} | _SKIPS
 
 NAMES = {
     "sequential": Kind(nemo.MegatronPretrainingSampler, _NVIDIA),

@@ -37,7 +37,7 @@ def prepare(accelerator: Accelerator, loader: ResumableLoader) -> ResumableLoade
     sampler = loader.batch_sampler
     _check_ranks(accelerator, sampler)
     plan = cursor_of(sampler).plan
-    if cursor_of(sampler, planned=False).from_zero and plan.batches_in_step(0) > 1:
+    if cursor_of(sampler, planned=False).from_zero and sampler.global_batch_size and plan.batches_in_step(0) > 1:
         warnings.warn(
             f"With global_batch_size={sampler.global_batch_size}, padding can reach beyond the last batch, where "
             "gather_for_metrics doesn't drop it. Leave global_batch_size out, or drop the rows marked is_padding.",

@@ -212,12 +212,8 @@ class Reader:
         old = read_plan(state, plan.order)
         if old.layout[:2] == plan.layout[:2] and not old.layout.whole_steps:
             return position
-        if old.layout.whole_steps:
-            steps = plan.steps if self._loader.batch_sampler.micro_batch_size is None else old.steps  # A token budget.
-            stop = steps.after(steps.count(start) + position.skip)
-        else:
-            stop = start + position.skip * old.layout.round
-        if plan.steps.floor(stop) != stop and (plan.layout.whole_steps or (stop - start) % plan.layout.round):
+        stop = plan.after_batches(start, position.skip, old)
+        if not plan.ends_a_batch(start, stop):
             raise StateMismatchError(
                 f"The state was saved inside a step, at sample {stop}, where no batch of this loader ends.\nResume "
                 f"with the earlier micro_batch_size={old.layout.micro_batch_size}, and change it between steps."

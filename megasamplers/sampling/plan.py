@@ -69,6 +69,17 @@ class Plan:
         size = self.steps.stages[-1][1] if start is None else self.steps.size_at(start)
         return 1 if self.layout.whole_steps else size // self.layout.round
 
+    def after_batches(self, start: int, count: int, dealt_by: Plan) -> int:
+        """The position `count` batches after the start of a step, when they were those of an earlier plan."""
+        if dealt_by.layout.whole_steps:
+            return dealt_by.steps.after(dealt_by.steps.count(start) + count)
+        return start + count * dealt_by.layout.round
+
+    def ends_a_batch(self, start: int, position: int) -> bool:
+        """Whether a pass from `start` ever stands at `position`."""
+        inside_a_step = not (self.layout.whole_steps or (position - start) % self.layout.round)
+        return inside_a_step or self.steps.floor(position) == position
+
     def micro_batches_of(self, batch: list[T]) -> list[list[T]]:
         """A batch's entries by micro-batch."""
         size = self.layout.micro_batch_size

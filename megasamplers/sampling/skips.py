@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from megasamplers._values import listed, shown, whole
@@ -31,26 +31,29 @@ class Skips:
     def __bool__(self) -> bool:
         return bool(self._positions or any(self._restarts))
 
-    def cut(self, order: Order, steps: Steps, saved_steps: Steps | None) -> Order:
-        """Where the positions that a step number stands for are in doubt, this asks for the positions themselves."""
+    def cut(self, order: Order, steps: Steps, saved_steps: Steps | None, position: Callable[[int], int] = int) -> Order:
+        """Where the positions that a step number stands for are in doubt, this asks for the positions themselves.
+
+        If the steps count something other than samples, `position` says where each of those begins in `order`.
+        """
         if not self:
             return order
-        cuts = self._cuts(steps)
+        cuts = self._cuts(steps, position)
         if cuts and self._by_restart and self._positions:
             raise SamplerConfigError(
                 "skip_samples can't be used with a mapping in skip_steps, because either may have come first.\n"
                 f"Use skip_samples alone. Counted by itself, the mapping stands for {cuts}."
             )
-        if saved_steps and cuts != (saved := self._cuts(saved_steps)):
+        if saved_steps and cuts != (saved := self._cuts(saved_steps, position)):
             raise SamplerConfigError(
                 f"skip_steps stands for the positions {saved} with the batch sizes so far, but for {cuts} with the new "
                 "ones.\nRemove it, and add the positions that you mean to skip_samples."
             )
         return SkippingOrder(order, [*self._positions, *cuts])
 
-    def _cuts(self, steps: Steps) -> list[list[int]]:
+    def _cuts(self, steps: Steps, position: Callable[[int], int]) -> list[list[int]]:
         lists = [[(steps.span(first)[0], steps.span(last)[1]) for first, last in ranges] for ranges in self._restarts]
-        return [list(ends) for ends in _composed(lists).ranges]
+        return [[position(start), position(stop)] for start, stop in _composed(lists or [[]]).ranges]
 
 
 def _composed(lists: list[list[tuple[int, int]]]) -> SkippingOrder:

@@ -1,85 +1,150 @@
-"""Batches cut by a budget of tokens, and so of many sizes."""
+"""Batches cut by a budget of tokens, and so of many sizes. Steps are counted in batches, and positions in samples."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from megasamplers.errors import SamplerConfigError
+from megasamplers.orders import Order, SequentialOrder
 from megasamplers.orders.base import mismatch
 from megasamplers.orders.packed import PackedOrder
+from megasamplers.orders.saved import continuing
+from megasamplers.orders.skipping import SkippingOrder
+from megasamplers.ranks import Ranks
 from megasamplers.sampling.layout import Layout
 from megasamplers.sampling.plan import Chunk, Plan, T, layouts_after
 from megasamplers.sampling.sampler import Sampler
-from megasamplers.sampling.steps import Steps
+from megasamplers.sampling.skips import Skips
+from megasamplers.sampling.steps import Steps, ceil_div
+
+
+class _Batches:
+    """Translates between positions and the numbers of batches, both with the skipped batches cut out."""
+
+    def __init__(self, packed: PackedOrder, order: Order) -> None:
+        self.packed, self._positions = packed, SkippingOrder(order, ())
+        skipped = [[packed.batch_at(end) for end in ends] for ends in self._positions.ranges]
+        for (start, stop), (first, last) in zip(self._positions.ranges, skipped, strict=True):
+            covering = [packed.batch_start(first), packed.batch_start(last + (packed.batch_start(last) < stop))]
+            if covering != [start, stop]:
+                raise SamplerConfigError(
+                    f"skip_samples cuts out {[start, stop]}, but a token budget can skip only whole batches.\n"
+                    f"The batches that it touches are {covering}. `megasamplers show` prints the range of a step."
+                )
+        self._numbers = SkippingOrder(SequentialOrder(1), skipped)  # Any order will do for the arithmetic.
+
+    def at(self, position: int) -> int:
+        return self._numbers.after_cuts(self.packed.batch_at(self._positions.uncut(position)))
+
+    def start(self, batch: int) -> int:
+        return self._positions.after_cuts(self.packed.batch_start(self._numbers.uncut(batch)))
 
 
 class _PackedSteps(Steps):
     """Steps whose stages count in batches, seen from outside as positions among the samples."""
 
-    def __init__(self, order: PackedOrder, steps: Steps) -> None:
+    def __init__(self, batches: _Batches, steps: Steps) -> None:
         super().__init__(steps.stages, steps.cut)
-        self.order, self.in_batches = order, steps
+        self.batches, self.in_batches = batches, steps
 
     def count(self, position: int) -> int:
-        return self.in_batches.count(self.order.batch_at(position))
+        return self.in_batches.count(self.batches.at(position))
 
     def after(self, steps: int) -> int:
-        return self.order.batch_start(self.in_batches.after(steps))
+        return self.batches.start(self.in_batches.after(steps))
 
     def size_at(self, position: int) -> int:
-        steps = self.count(position)
-        first, last = self.in_batches.span(steps + 1)
-        return self.order.batch_start(last) - self.order.batch_start(first)
+        first, last = self.in_batches.span(self.count(position) + 1)
+        return self.batches.start(last) - self.batches.start(first)
 
 
 @dataclass(frozen=True)
 class PackedPlan(Plan):
-    """A round gives each rank one whole batch."""
+    """A round gives each rank one whole batch. A step is one round, or else `batches_per_step` batches."""
 
-    order: PackedOrder
     steps: _PackedSteps
 
     @property
     def filler(self) -> int:
-        return self.order.shortest  # The last sample may be one that is too long to use.
+        return self.steps.batches.packed.shortest  # The last sample may be one that is too long to use.
+
+    def count_batches(self, start: int, stop: int) -> int:
+        return ceil_div(self.steps.batches.at(stop) - self.steps.batches.at(start), self.layout.round)
+
+    def batches_in_step(self, start: int | None = None) -> int:
+        return self.steps.stages[-1][1] // self.layout.round  # No schedule changes it.
+
+    def after_batches(self, start: int, count: int, dealt_by: Plan) -> int:
+        return self.steps.batches.start(self.steps.batches.at(start) + count * dealt_by.layout.round)
+
+    def ends_a_batch(self, start: int, position: int) -> bool:
+        return self.after_batches(start, self.count_batches(start, position), self) == position
 
     def micro_batches_of(self, batch: list[T]) -> list[list[T]]:
         return [batch]
 
     def positions(self, share: range, start: int, stop: int) -> Iterator[Chunk]:
-        step = self.steps.count(start)
+        batches, ranks = self.steps.batches, self.layout.round
+        first = batches.at(start)
         while start < stop:
-            step, batch = step + 1, self.order.batch_at(start) + share[0]
-            start = self.steps.after(step)
-            yield [start], np.arange(*(min(self.order.batch_start(n), start) for n in (batch, batch + 1)))[None]
+            # An evaluation's last round may run out before this rank's turn.
+            own, following, start = (min(batches.start(first + n), stop) for n in (share.start, share.stop, ranks))
+            yield [start], np.arange(own, following)[None]
+            first += ranks
 
     def seat_of(self, position: int) -> tuple[int, int]:
-        return self.order.batch_at(position) - self.order.batch_at(self.steps.floor(position)), 0
+        before = self.steps.batches.at(position) - self.steps.batches.at(self.steps.floor(position))
+        return before % self.layout.round, before // self.layout.round
 
 
 class BudgetSampler(Sampler):
     """Makes a plan from a PackedOrder."""
 
     _order: PackedOrder
+    _batches_per_step: int | None = None
+    _skips = Skips()
 
     def _make_plan(self, ranks: int, count: int, past: Plan | None) -> Plan:
-        order, epoch_end = self._order, "padded" if self._cursor.from_zero else "full"
+        packed, evaluation, size = self._order, self._cursor.from_zero, self._batches_per_step or ranks
+        epoch_end = "padded" if evaluation else "full"
         if past and past.epoch_end != epoch_end:
-            raise mismatch("evaluation", not self._cursor.from_zero, self._cursor.from_zero)
+            raise mismatch("evaluation", not evaluation, evaluation)
+        if size % ranks:
+            below = size - size % ranks
+            raise SamplerConfigError(
+                f"batches_per_step={size} is not a multiple of data_parallel_size={ranks}.\nUse a number of ranks that "
+                f"divides it, or set it to {f'{below} or ' if below else ''}{below + ranks}."
+            )
+
+        before = Steps(past.steps.stages if past and count else [(0, size)], packed.num_batches if evaluation else None)
+        order = self._skips.cut(packed, before, None, packed.batch_start)
+        batches = _Batches(packed, order)
         if past:
-            order.continuing(past.order, count)
-        batch = order.batch_at(count)
-        if order.batch_start(batch) != count:
+            continuing(order, past.order, count)
+        batch = batches.at(count)
+        if batches.start(batch) != count:
             raise SamplerConfigError(
                 f"consumed_samples={count} lies inside a batch, so it comes from other lengths, limits or seed.\n"
-                f"The nearest counts that work are {order.batch_start(batch)} and {order.batch_start(batch + 1)}."
+                f"The nearest counts that work are {batches.start(batch)} and {batches.start(batch + 1)}."
             )
-        before = Steps(
-            past.steps.stages if past else [(0, ranks)], order.num_batches if self._cursor.from_zero else None
-        )
-        steps = _PackedSteps(order, before.continued(batch, [(0, ranks)]))
-        layouts = layouts_after(past.layouts if past else (), count, Layout(1, ranks, whole_steps=True))
-        return PackedPlan(order, steps, layouts, epoch_end, steps_given=False)
+        steps = before.continued(batch, [(0, size)])
+        self._skips.cut(packed, steps, before, packed.batch_start)  # Only to refuse new steps that would move a skip.
+
+        given = self._batches_per_step is not None
+        layouts = layouts_after(past.layouts if past else (), count, Layout(1, ranks, whole_steps=not given))
+        return PackedPlan(order, _PackedSteps(batches, steps), layouts, epoch_end, steps_given=given)
+
+    def _check_start(self, plan: Plan, ranks: Ranks, count: int, may_refuse: bool) -> None:
+        if count and isinstance(plan, PackedPlan) and not plan.steps_given:
+            earlier = plan.steps.in_batches.size_at(plan.steps.batches.at(count) - 1)
+            if earlier != ranks.size:
+                warnings.warn(
+                    f"The batches in a step go from {earlier} to {ranks.size}, one for each rank, so a step now has "
+                    f"about {ranks.size / earlier:.3g} times the tokens. To keep the steps, set batches_per_step="
+                    f"{earlier} on a number of ranks that divides it. To accept this, set it to {ranks.size}.",
+                    stacklevel=4,
+                )

@@ -135,6 +135,28 @@ def test_token_budget_runs_can_be_inspected(ask):
     assert "padding" in ask("plan", *settings, text=True)
 
 
+def test_a_token_budgets_step_is_shown_located_and_skipped(ask):
+    lengths = [1 + index % 7 for index in range(60)]
+    settings = [
+        "name=token_budget",
+        f"lengths={lengths}",
+        "max_tokens=12",
+        "data_parallel_size=2",
+        "batches_per_step=6",
+    ]
+    batches, skips = take(ms.TokenBudgetSampler(lengths, max_tokens=12), 24), []
+    for skipped in range(3):
+        run, step = [*settings, f"skip_samples={skips}"], batches[6 + 6 * skipped :][:6]
+        shown = ask("show", *run, "--step", 2)
+        assert [rank["micro_batches"] for rank in shown["ranks"]] == [step[0::2], step[1::2]]
+        seen = ask("locate", *run, step[5][0], "--steps", 2)["samples"][0]["seen"][-1]
+        assert (seen["step"], seen["rank"], seen["micro_batch"]) == (2, 1, 2)
+        plan = ask("plan", *run, "--steps", 2)
+        assert (plan["batches_per_step"], plan["data_parallel_sizes"]) == (6, [1, 2, 3, 6])
+        assert plan["skipped"] == sum(map(len, batches[6 : 6 + 6 * skipped]))
+        skips.append(shown["skip_samples"])
+
+
 @pytest.mark.parametrize(
     ("name", "never", "each_epoch", "memory"),
     [("sequential", 7, 7, 0), ("random", 3, 3, 200), ("random_batch", 3, 7, 200), ("shuffled", 0, 0, 0)],

@@ -35,6 +35,7 @@ def rehearse_forked(folder, *overrides):
         ("sampler=random_batch ranks=1 resume.ranks=2", [32] * 6),
         ("sampler=blend sampler.weights=[0.5,web,0.3,code,0.2,books]", [32] * 7),
         ("sampler=token_budget sampler.max_sentences=5 resume.ranks=2", [10] * 20),
+        ("sampler=token_budget sampler.max_sentences=5 sampler.batches_per_step=4 sampler.skip_steps=[2]", [20] * 9),
         ("resume.bare_count=true sampler.original_data_parallel_size=2 sampler.original_micro_batch_size=2", [32] * 7),
     ],
 )

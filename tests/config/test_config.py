@@ -85,7 +85,7 @@ def test_the_table_has_each_argument_of_a_sampler_with_the_same_default(kind):
 
 
 def test_the_docs_give_each_key_its_names_and_its_default():
-    training = {name for name in NAMES if "skip_steps" in keys_of(name)}
+    training = {name for name in NAMES if "rampup_batch_size" in keys_of(name)}
     words = {"all": set(NAMES), "training": training, "NVIDIA's": {n for n in NAMES if "drop_last" in keys_of(n)}}
     table = (ROOT / "docs/config.md").read_text().partition("| Key | For | Default |")[2].partition("\n\n")[0]
     documented = set()

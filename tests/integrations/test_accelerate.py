@@ -60,14 +60,16 @@ def test_accelerates_own_prepare_is_refused_where_it_would_split_again(on_ranks)
     on_ranks(2, main)
 
 
-def train(folder, resume_from=None, workers=0):
+def train(folder, resume_from=None, workers=0, **settings):
     """Seven steps of 8 samples. It saves after each batch, and returns each step's samples and the last weights."""
 
     def main(accelerator, prepare):
         torch.manual_seed(0)
         model = torch.nn.Linear(1, 1, dtype=torch.float64)
         model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9))
-        loader = prepare(prepare(loader_of("random", global_batch_size=8, num_workers=workers)))
+        loader = prepare(
+            prepare(loader_of(**settings or {"name": "random", "global_batch_size": 8}, num_workers=workers))
+        )
         validation = prepare(loader_of("evaluation", 3))
         if resume_from:
             accelerator.load_state(folder / resume_from)
@@ -79,7 +81,7 @@ def train(folder, resume_from=None, workers=0):
                     accelerator.backward((model(inputs) - inputs.sin()).square().mean())
                     optimizer.step()
                     optimizer.zero_grad()
-                samples += accelerator.gather(batch).tolist()
+                samples += accelerator.gather_for_metrics(batch.tolist(), use_gather_object=True)
                 if accelerator.sync_gradients:
                     steps[loader.consumed_samples], samples = sorted(samples), []
                     list(validation)
@@ -98,6 +100,20 @@ def test_load_state_goes_on_with_the_same_steps_and_weights(on_ranks, tmp_path, 
         resumed = on_ranks(after, train(tmp_path, str(count), workers), gradient_accumulation_steps=4 // after)[0]
         assert resumed[0] == {stop: samples for stop, samples in steps.items() if stop > count}
         assert resumed[1] == pytest.approx(weights, abs=1e-9)
+
+
+def test_a_token_budget_accumulates_the_same_steps_on_other_ranks(on_ranks, tmp_path):
+    budget = {"name": "token_budget", "micro_batch_size": None, "lengths": [2, 3, 6] * 10, "max_tokens": 6}
+    plain = itertools.chain.from_iterable(itertools.repeat(loader_of(**budget)))
+    budget["batches_per_step"] = 4
+    steps, weights = on_ranks(1, train(tmp_path, **budget), gradient_accumulation_steps=4)[0]
+    assert list(steps.values()) == [sorted(torch.cat([next(plain) for _ in range(4)]).tolist()) for _ in steps]
+    count = list(steps)[1] + 1
+    while not (tmp_path / str(count)).exists():  # The first batch of step 3.
+        count += 1
+    resumed = on_ranks(2, train(tmp_path, str(count), **budget), gradient_accumulation_steps=2)[0]
+    assert resumed[0] == dict(list(steps.items())[2:])
+    assert resumed[1] == pytest.approx(weights, abs=1e-9)
 
 
 def test_gather_for_metrics_counts_each_sample_once(on_ranks):

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from megasamplers import ShuffledOrder
+from megasamplers import SamplerConfigError, ShuffledOrder
 from tests.support.processes import run_ranks
 
 # By default a process count resumes from some of the checkpoints. With this variable, all resume from all.
@@ -25,6 +25,7 @@ CASES = {
     "dataloader_iter": {"style": "iterator", "accumulate": 1, "validates": True, "sampler": RAMP},
     "ramp_up": {"validates": True, "sampler": RAMP, "trainer": {"max_epochs": 2, "val_check_interval": 8}},
     "batch_sampler": {"accumulate": 1, "sampler": {"name": "random_batch"}, "validates": True},
+    "token_budget_in_steps": {"sampler": TOKENS | {"batches_per_step": 4, "skip_steps": [2]}, "size": 30},
     "dataloader_iter_with_accumulation": {"style": "iterator_of_one"},
     "manual_optimization": {"style": "manual", "accumulate": 1},
     "fractions": {
@@ -35,8 +36,8 @@ CASES = {
     "reloaded_loaders": {"trainer": {"max_epochs": 2, "reload_dataloaders_every_n_epochs": 1}},
     "short_last_step": {"size": 20, "sampler": {"name": "sequential", "drop_last": False}, "validates": True},
 }
-ELASTIC = list(CASES) if EVERYTHING else list(CASES)[:8]
-# A token budget's steps are one batch on each rank, so they are the same only on as many ranks.
+ELASTIC = list(CASES) if EVERYTHING else list(CASES)[:9]
+# Without batches_per_step, a token budget's steps are the same only on as many ranks.
 CASES |= {
     "token_budget": {"accumulate": 1, "size": 12, "sampler": TOKENS},
     "endless_token_budget": {
@@ -110,6 +111,14 @@ def test_the_batch_that_lightning_reads_ahead_of_an_endless_loader_is_trained_on
     loader = training.Case(**CASES["endless_token_budget"]).loader()
     batches = [sorted(batch["index"].tolist()) for batch, _ in zip(loader, range(5), strict=False)]
     assert list(unbroken("endless_token_budget").seen.values()) == batches
+
+
+def test_a_token_budget_accumulates_its_batches_per_step(training, unbroken):
+    batches = iter(training.Case(sampler=TOKENS | {"endless": True}, size=30).loader())
+    steps = [sorted(index for _ in range(4) for index in next(batches)["index"].tolist()) for _ in range(4)]
+    assert list(unbroken("token_budget_in_steps").seen.values()) == [steps[0], *steps[2:]]
+    with pytest.raises(SamplerConfigError, match="accumulate_grad_batches=4, or .* batches_per_step=2"):
+        training.fit(training.Case(**CASES["token_budget_in_steps"], accumulate=2))
 
 
 @pytest.mark.parametrize("style", ["iterator", "iterator_of_one", "batch"])

@@ -33,7 +33,7 @@ def test_state_from_any_batch_resumes_a_fresh_sampler_at_the_last_complete_step(
     for _, count, state in run[:40]:
         fresh = kind(rank=1, size=2)
         fresh.load_state_dict(json.loads(json.dumps(state)))
-        assert 0 <= count - state["consumed_samples"] < 12
+        assert 0 <= count - state["consumed_samples"] < (4 * 24 if kind.packed and not kind.whole_steps else 12)
         assert fresh.state_dict() == state
         assert history(fresh, 10) == run[after[state["consumed_samples"]] :][:10]
 

@@ -1,8 +1,12 @@
+import warnings
+
 import numpy as np
 import pytest
 import torch
 
 import megasamplers as ms
+from megasamplers.compat.fairseq import LoaderBatchGen
+from tests.support.processes import run_ranks
 from tests.support.samplers import take
 
 LENGTHS = np.random.default_rng(0).integers(1, 30, size=200)
@@ -31,6 +35,7 @@ def test_each_epoch_has_every_sample_once_within_the_limits_and_with_new_partner
     assert (sampler.consumed_samples, sampler.epoch) == (400, 2)
 
 
+@pytest.mark.filterwarnings("ignore:The batches in a step")
 def test_the_stream_of_batches_survives_any_change_of_ranks():
     expected, seen, state = stream(group(1), 200), [], None
     for size in (3, 1, 7, 2, 64, 5):
@@ -101,6 +106,120 @@ def test_global_batches_hold_one_batch_a_step():
         assert (step.step, step.micro_batches) == (number, [expected])
 
 
+def loaded(samplers, state):
+    for sampler in samplers:
+        sampler.load_state_dict(state)
+    return samplers
+
+
+def state_after(batches, size=1, **options):
+    sampler = group(size, **options)[0]
+    take(sampler, batches)
+    return sampler.state_dict()
+
+
+def loader_of(sampler):
+    return ms.ResumableLoader(range(200), sampler, collate_fn=list)
+
+
+def test_batches_per_step_gives_the_same_steps_on_any_ranks_that_divide_it():
+    expected, state = stream(group(1), 96), state_after(0)
+    for number, size in enumerate([8, 2, 1, 4] * 3):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            samplers = loaded(group(size, batches_per_step=8), state)
+        steps = [next(loader_of(sampler).global_batches()) for sampler in samplers]
+        assert [step.micro_batches for step in steps] == [expected[8 * number :][rank:8:size] for rank in range(size)]
+        assert {(step.step, step.consumed_samples) for step in steps} == {
+            (number + 1, sum(map(len, expected[: 8 * number + 8])))
+        }
+        take(samplers[0], 8 // size - 1)  # State leaves out a step that has only begun.
+        state = samplers[0].state_dict()
+
+
+def test_other_ranks_without_batches_per_step_get_a_warning_whose_advice_works():
+    state, expected = state_after(3, size=8), stream(group(1), 32)
+    with pytest.warns(UserWarning, match=r"from 8 to 2, .* 0\.25 times the tokens.* batches_per_step=8"):
+        loaded(group(2), state)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        loaded(group(8), state), loaded(group(2, batches_per_step=2), state), loaded(group(2), state_after(0, size=8))
+        steps = [next(loader_of(one).global_batches()) for one in loaded(group(2, batches_per_step=8), state)]
+    assert [(step.step, step.micro_batches) for step in steps] == [(4, expected[24::2]), (4, expected[25::2])]
+
+
+def test_an_evaluations_last_step_has_only_the_rounds_that_it_needs():
+    loader = loader_of(group(2, [8] * 200, max_tokens=160, evaluation=True, batches_per_step=8)[1])
+    assert (len(loader), [len(step) for step in loader.global_batches(epochs=1)]) == (5, [4, 1])
+
+
+@pytest.mark.parametrize(("batches_per_step", "rounds_repeated"), [(None, 0), (3, 0), (4, 1)])
+def test_a_dispatched_budget_repeats_only_an_unfinished_step_of_whole_rounds(batches_per_step, rounds_repeated):
+    def build():
+        return ms.DispatchLoader(loader_of(group(1, batches_per_step=batches_per_step, endless=True)[0]))
+
+    def main(rank):
+        expected = stream(group(1), 24)[rank::2]
+        for rounds in range(1, 8):
+            first, second = build(), build()
+            assert take(first, rounds) == expected[:rounds]
+            second.load_state_dict(first.state_dict())
+            assert take(second, 4) == expected[rounds - rounds % 2 * rounds_repeated :][:4]
+
+    run_ranks(2, main)
+
+
+def test_a_batch_generator_goes_on_inside_a_step_only_where_a_round_ends():
+    def generator(size):
+        return LoaderBatchGen(loader_of(group(size, batches_per_step=8)[0]))
+
+    first, second = generator(1), generator(2)
+    next(first)
+    with pytest.raises(ms.StateMismatchError, match="inside a step"):
+        second.setstate(first.getstate())
+    next(first)
+    second.setstate(first.getstate())
+    assert [next(second) for _ in range(5)] == stream(group(1), 12)[2::2]
+
+
+@pytest.mark.parametrize(
+    ("skip_steps", "gone"), [([1], [1]), ([2, "8-21"], [2, *range(8, 22)]), ({1: [2], 2: ["4-5"]}, [2, 5, 6])]
+)
+@pytest.mark.parametrize("size", [1, 4])
+def test_skips_cut_out_whole_steps_and_the_rest_moves_up(skip_steps, gone, size):
+    batches = stream(group(1), 160)
+    kept = [batch for number, batch in enumerate(batches) if number // 4 + 1 not in gone][:80]
+    ends = np.cumsum([0, *map(len, batches)])[::4].tolist()
+    for skips in (
+        {"skip_steps": skip_steps},
+        {"skip_steps": {}, "skip_samples": [ends[step - 1 : step + 1] for step in gone]},
+    ):
+        samplers = group(size, batches_per_step=4, **skips)
+        assert stream(samplers, 80 // size) == kept
+        assert samplers[0].consumed_samples == sum(map(len, kept))
+
+
+def test_a_skip_may_be_added_for_the_future_only():
+    state, expected = state_after(4, size=2), stream(group(1), 14)
+    assert stream(loaded(group(2, skip_steps=[5]), state), 2) == expected[10:]
+    with pytest.raises(ms.StateMismatchError, match="ranges skipped before"):
+        loaded(group(2, skip_steps=[4]), state)
+    with pytest.raises(ms.StateMismatchError, match="ranges skipped before"):
+        loaded(group(2), state_after(4, size=2, skip_steps=[2]))
+
+
+@pytest.mark.filterwarnings("ignore:The batches in a step")
+def test_other_steps_that_would_move_a_skip_are_refused_with_the_positions_to_use():
+    state, batches = state_after(2, size=2, skip_steps=[4]), stream(group(1), 12)
+    cut = [sum(map(len, batches[:number])) for number in (6, 8)]
+    with pytest.raises(
+        ms.SamplerConfigError, match=rf"positions \[\[{cut[0]}, {cut[1]}\]\] with the batch sizes so far"
+    ):
+        loaded(group(1, skip_steps=[4]), state)
+    for options in ({"skip_samples": [cut]}, {"skip_steps": [4], "batches_per_step": 2}):
+        assert stream(loaded(group(1, **options), state), 6) == batches[4:6] + batches[8:]
+
+
 def test_padding_waste_is_reported_and_is_under_2_percent_on_a_million_log_normal_lengths():
     (small,) = group(1)
     assert small.padding_waste == pytest.approx(1 - LENGTHS.sum() / sum(len(b) * LENGTHS[b].max() for b in small))
@@ -136,8 +255,14 @@ def test_lengths_may_be_a_list_an_array_a_memory_map_or_a_tensor(tmp_path):
         ({"lengths": [200], "oversized": "skip"}, "Every sample"),
         ({"lengths": [1] * 9, "consumed_samples": 4}, "0 and 9"),
         ({"endless": True, "evaluation": True}, "Choose one"),
+        ({"batches_per_step": 0}, "batches_per_step=0"),
+        ({"size": 4, "batches_per_step": 6}, "(?s)batches_per_step=6 .* data_parallel_size=4.* 4 or 8"),
+        ({"evaluation": True, "skip_steps": [1]}, "uses every sample"),
+        ({"lengths": [25] * 9, "shuffle": False, "skip_samples": [[0, 5]]}, r"(?s)whole batches.* \[0, 8\]"),
+        ({"lengths": [25] * 9, "shuffle": False, "skip_samples": [[5, 8]]}, r"(?s)whole batches.* \[4, 8\]"),
+        ({"skip_steps": {1: [2]}, "skip_samples": [[0, 4]]}, "either may have come first"),
     ],
 )
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(ms.SamplerConfigError, match=message):
-        group(1, **options)
+        group(**{"size": 1, **options})

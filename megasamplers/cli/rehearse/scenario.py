@@ -147,13 +147,15 @@ def _steps_to_finish(plan: Plan, epochs: int) -> int:
 def _check_steps_keep_their_size(
     first: Mapping[str, Any], ranks: int, later: Mapping[str, Any], later_ranks: int
 ) -> None:
-    if first.get("global_batch_size") or first.get("step_batch_size_schedule"):
+    if any(first.get(key) for key in ("global_batch_size", "step_batch_size_schedule", "batches_per_step")):
         return
     if ranks * first.get("micro_batch_size", 1) != later_ranks * later.get("micro_batch_size", 1):
-        remedy = "" if first["name"] == "token_budget" else "sampler.global_batch_size, or "
+        keep = f"resume.ranks={ranks} to keep the layout"
+        budget = first["name"] == "token_budget"
+        remedy = f"{keep}, or sampler.batches_per_step" if budget else f"sampler.global_batch_size, or {keep}"
         raise SamplerConfigError(
             f"A step of this {first['name']} sampler is one batch for each rank, so on another layout the same samples "
-            f"fall into other steps, and the weights can't agree.\nSet {remedy}resume.ranks={ranks} to keep the layout."
+            f"fall into other steps, and the weights can't agree.\nSet {remedy}."
         )
 
 

@@ -15,6 +15,7 @@ from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import ShuffledOrder
 from megasamplers.orders.base import digest
 from megasamplers.orders.packed import PackedOrder
+from megasamplers.sampling.skips import Skips
 
 if TYPE_CHECKING:
     from megasamplers.loading.loader import ResumableLoader
@@ -31,6 +32,7 @@ def build_dataloader(
     *,
     seed: int = 0,
     evaluation: bool = False,
+    batches_per_step: int | None = None,
     consumed_samples: int = 0,
     data_parallel_rank: int | None = None,
     data_parallel_size: int | None = None,
@@ -40,7 +42,8 @@ def build_dataloader(
     """Cuts `dataset.ordered_indices()` into batches, shuffles those in each epoch, and deals them whole to the ranks.
 
     The limits are per rank. With `batch_by_size=False`, batches have `max_sentences` samples. The dataset's
-    `num_tokens`, `collater` and `num_workers` are used. Passes and `evaluation` are as in TokenBudgetSampler.
+    `num_tokens`, `collater` and `num_workers` are used. Passes, `evaluation` and `batches_per_step` are as in
+    TokenBudgetSampler.
     """
     from megasamplers.loading.loader import ResumableLoader
 
@@ -60,7 +63,7 @@ def build_dataloader(
     ends = batch_ends(indices, lengths, max_tokens, max_sentences, multiple)
     order = _ListedOrder(dataset, indices, ends, max_tokens, max_sentences, multiple, shuffle, seed)
     sampler = _ListedSampler(
-        order, endless, evaluation, consumed_samples, data_parallel_rank, data_parallel_size, group
+        order, endless, evaluation, batches_per_step, consumed_samples, data_parallel_rank, data_parallel_size, group
     )
     own = {"collate_fn": getattr(dataset, "collater", None), "num_workers": getattr(dataset, "num_workers", 0)}
     return ResumableLoader(dataset, sampler, **(own | dataloader_kwargs))
@@ -145,6 +148,8 @@ class _ListedOrder(PackedOrder):
 
 
 class _ListedSampler(AssignableBudget):
-    def __init__(self, order: _ListedOrder, endless: bool, evaluation: bool, *start: Any) -> None:
-        self._configure(order, endless, evaluation)
+    def __init__(
+        self, order: _ListedOrder, endless: bool, evaluation: bool, batches_per_step: int | None, *start: Any
+    ) -> None:
+        self._configure(order, endless, evaluation, batches_per_step, Skips())
         self._start(*start)

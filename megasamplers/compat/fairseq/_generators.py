@@ -205,8 +205,7 @@ class _Cursor(Iterator[Any]):
             return beyond % self._loader.batches_per_round == 0
         trial = copy.copy(self._sampler)
         trial.load_state_dict(saved)
-        plan, end = cursor_of(trial).plan, trial.consumed_samples + beyond
-        return plan.steps.floor(end) == end or not (plan.layout.whole_steps or beyond % plan.layout.round)
+        return cursor_of(trial).plan.ends_a_batch(trial.consumed_samples, trial.consumed_samples + beyond)
 
     def close(self) -> None:
         """Stops the workers and keeps the place."""

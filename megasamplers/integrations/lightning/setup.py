@@ -10,6 +10,7 @@ from megasamplers.loading.loader import ResumableLoader
 from megasamplers.ranks import find_ranks
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.sampler import Sampler, cursor_of
+from megasamplers.sampling.token_budget import PackedPlan
 
 
 def epoch_lengths(trainer: Any, sampler: Sampler, start: int, epoch: int = 0) -> Iterator[int | None]:
@@ -94,7 +95,10 @@ def check_ranks(trainer: Any, sampler: Sampler) -> None:
 
 def accumulation_error(trainer: Any, plan: Plan, needed: int) -> SamplerConfigError:
     given, layout = trainer.accumulate_grad_batches, plan.layout
-    if layout.whole_steps:
+    if isinstance(plan, PackedPlan):
+        reason = f"a step of this token budget has {needed} on each rank"
+        other = f"give the sampler batches_per_step={given * layout.round}"
+    elif layout.whole_steps:
         reason, other = "each batch of this sampler is a rank's share of a whole step", "make the batches larger"
     else:
         reason = (
