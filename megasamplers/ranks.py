@@ -170,7 +170,8 @@ def check_ranks_agree(sampler: Any, group: Any = None) -> None:
 
     It is a collective: call it on every process of `group`, which is the data-parallel group, a DeviceMesh, or by
     default the world. A group with more or fewer ranks than the sampler divides its data among is an error too.
-    `sampler` may also be a ResumableLoader. Without a process group there is nothing to compare.
+    `sampler` may also be a ResumableLoader, or None on a process that reads no data. Without a process group there is
+    nothing to compare.
     """
     import torch.distributed as dist
 
@@ -178,23 +179,27 @@ def check_ranks_agree(sampler: Any, group: Any = None) -> None:
         find_ranks(None, None)  # Raises if other processes exist and can't be asked.
         return
     sampler = getattr(sampler, "batch_sampler", sampler)
+    mine: Any = None
     try:
-        mine = sampler.data_parallel_rank, {"data_parallel_size": sampler.data_parallel_size, **_facts(sampler)}
+        if sampler is not None:
+            mine = sampler.data_parallel_rank, {"data_parallel_size": sampler.data_parallel_size, **_facts(sampler)}
     except Exception as error:  # The other ranks are about to wait for this one.
         mine = None, {"an error": str(error)}
     peers = None if group is None else data_parallel_group(group)
     everyone: list[Any] = [None] * dist.get_world_size(peers)
     dist.all_gather_object(everyone, mine, group=peers)
-    for peer, (rank, facts) in enumerate(everyone):
+    if not (readers := {peer: found for peer, found in enumerate(everyone) if found}):
+        return
+    for peer, (rank, facts) in readers.items():
         if rank is None:
             raise SamplerConfigError(f"Process {peer} can't use its sampler: {facts['an error']}")
-    first = everyone[0][1]
-    for peer, (_, facts) in enumerate(everyone):
+    first = readers[min(readers)][1]
+    for peer, (_, facts) in readers.items():
         for name in {**first, **facts}:
             if facts.get(name) != first.get(name):
                 raise SamplerConfigError(
-                    f"The ranks disagree about {name}: process 0 has {first.get(name)}, and process {peer} has "
-                    f"{facts.get(name)}.\nGive every node the same dataset, config and checkpoint."
+                    f"The ranks disagree about {name}: process {min(readers)} has {first.get(name)}, and process "
+                    f"{peer} has {facts.get(name)}.\nGive every node the same dataset, config and checkpoint."
                 )
     size = first["data_parallel_size"]
     may_have_peers = group is None or group is dist.group.WORLD  # Tensor-parallel ones, which share a rank.
@@ -203,7 +208,7 @@ def check_ranks_agree(sampler: Any, group: Any = None) -> None:
             f"The sampler has data_parallel_size={size}, but the group has {len(everyone)} data-parallel ranks.\n"
             "Give the sampler the same group=, so that model-parallel peers read the same data and no others do."
         )
-    if len(everyone) >= size and (missing := set(range(size)) - {rank for rank, _ in everyone}):
+    if len(everyone) >= size and (missing := set(range(size)) - {rank for rank, _ in readers.values()}):
         raise SamplerConfigError(
             f"No process has data_parallel_rank={min(missing)} of {size}, so its samples would never be read.\n"
             "Give each process its own rank, or leave the ranks as None."

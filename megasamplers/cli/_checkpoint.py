@@ -6,12 +6,12 @@ import io
 import pickle
 import zipfile
 from collections import deque
-from typing import Any
+from typing import IO, Any
 
 from megasamplers._values import MAX_DEPTH
 from megasamplers.errors import SamplerConfigError
 
-_MAX_PICKLE = 256 * 2**20  # Without the tensors, which a checkpoint keeps in other members of its archive.
+MAX_PICKLE = 256 * 2**20  # Without the tensors, which a checkpoint keeps in other members of its archive.
 
 
 class _Inert(dict):
@@ -25,7 +25,16 @@ class _Inert(dict):
     def _ignore(self, *arguments: Any) -> None:
         pass
 
-    __call__ = __setstate__ = append = extend = add = _ignore
+    __call__ = append = extend = add = _ignore
+
+    def __setstate__(self, state: Any) -> None:
+        self.attributes = state
+
+
+def attributes_of(node: Any) -> dict[str, Any]:
+    """Those of an object in a checkpoint, such as an argparse.Namespace."""
+    attributes = getattr(node, "attributes", None)
+    return attributes if isinstance(attributes, dict) else {}
 
 
 class _Unpickler(pickle.Unpickler):
@@ -46,18 +55,19 @@ def is_checkpoint(path: str) -> bool:
         return False  # The text reader will say what is wrong.
 
 
-def read_checkpoint(path: str) -> Any:
+def read_checkpoint(path: str, part: IO[bytes] | None = None) -> Any:
+    """The file, or else `part` of it."""
     try:
-        with open(path, "rb") as file:
+        with part or open(path, "rb") as file:
             if file.read(2) != b"PK":
                 file.seek(0)
-                stream = io.BytesIO(file.read(_MAX_PICKLE))
+                stream = io.BytesIO(file.read(MAX_PICKLE))
                 first = _Unpickler(stream).load()
                 # torch's old format begins with a magic number, and has two more pickles before the object.
                 return [_Unpickler(stream).load() for _ in range(3)][-1] if isinstance(first, int) else first
             with zipfile.ZipFile(file) as archive:
                 (member,) = (info for info in archive.infolist() if info.filename.endswith("/data.pkl"))
-                if member.file_size > _MAX_PICKLE:
+                if member.file_size > MAX_PICKLE:
                     raise ValueError("apart from its tensors it is larger than the limit of 256 MiB")
                 return _Unpickler(io.BytesIO(archive.read(member))).load()
     except Exception as error:  # A damaged pickle can raise nearly anything.

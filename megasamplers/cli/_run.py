@@ -12,6 +12,7 @@ from typing import Any
 from megasamplers._files import read_tree
 from megasamplers._values import MAX_SAMPLES, shown, whole
 from megasamplers.cli._checkpoint import is_checkpoint, read_checkpoint, states_in
+from megasamplers.cli._megatron import MegatronRun, read_megatron
 from megasamplers.cli._overrides import with_overrides
 from megasamplers.cli._rebuild import builder_for
 from megasamplers.config import build_sampler
@@ -22,9 +23,10 @@ from megasamplers.sampling.sampler import Sampler, cursor_of
 from megasamplers.sampling.state import read_count, read_plan
 
 _INPUT_HELP = """\
-FILE is a sampler's config (YAML or JSON; flat, or under `sampler:`), or saved state (JSON, or a torch or Lightning
-checkpoint). KEY=VALUE pairs override it, or stand in for it. A config needs total_samples, and data_parallel_size if
-that isn't 1. Overrides on saved state apply from its position on, as they would at a restart."""
+FILE is a sampler's config (YAML or JSON; flat, or under `sampler:`), or saved state (JSON, a torch or Lightning
+checkpoint, or Megatron's checkpoint folder). KEY=VALUE pairs override it, or stand in for it. A config needs
+total_samples, and data_parallel_size if that isn't 1. Overrides on saved state apply from its position on, as at
+a restart."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Run:
     plan: Plan
     consumed_samples: int
     build: Callable[..., Sampler]  # A new sampler with the run's settings, and keywords that override them.
+    megatron: MegatronRun | None = None
 
     def plan_at(self, position: int) -> Plan:
         """The plan with the layout that the run had, or will have, at `position`."""
@@ -71,6 +74,8 @@ def horizon(run: Run, arguments: argparse.Namespace) -> int:
         return whole("consumed_samples after --steps", steps.after(whole("--steps", arguments.steps, 1)))
     if arguments.samples is not None:
         return steps.floor(whole("--samples", arguments.samples, 1))
+    if arguments.epochs is None and run.megatron and run.megatron.job:
+        return max(steps.floor(run.megatron.job.samples), run.consumed_samples)
     if arguments.epochs is None:
         return min(steps.ceil(order.epoch_start(order.epoch_at(max(run.consumed_samples - 1, 0)) + 1)), MAX_SAMPLES)
     end = order.epoch_start(whole("--epochs", arguments.epochs, 1))
@@ -84,11 +89,17 @@ def read_run(inputs: list[str], state_file: str | None, key: str | None) -> Run:
         raise SamplerConfigError(f"Give one file, and overrides as KEY=VALUE. These are neither: {shown(files[1:])}.")
     if not inputs and not state_file:
         raise SamplerConfigError("Give a config file, saved state, or KEY=VALUE settings. See --help.")
-    tree, state = _read(files[0], None if state_file else key) if files else ({}, None)
+    folders = [path for path in (*files, state_file) if path and os.path.isdir(os.path.expanduser(path))]
+    megatron = read_megatron(folders[0]) if folders else None
+
+    def read(path: str, key: str | None) -> tuple[dict[str, Any], dict[str, Any] | None]:
+        return ({}, megatron.record.state) if megatron and path in folders else _read(path, key)
+
+    tree, state = read(files[0], None if state_file else key) if files else ({}, None)
     if state_file:
         if state is not None:
             raise SamplerConfigError(f"{files[0]} is saved state already. With --state, give a config.")
-        if (state := _read(state_file, key)[1]) is None:
+        if (state := read(state_file, key)[1]) is None:
             raise SamplerConfigError(f"--state {state_file} holds no sampler's state.")
 
     settings = with_overrides(tree, overrides)
@@ -99,13 +110,13 @@ def read_run(inputs: list[str], state_file: str | None, key: str | None) -> Run:
         count, plan = read_count(state), read_plan(state)
         build = builder_for(plan, count, settings)
         if not settings:
-            return Run(plan, count, build)
+            return Run(plan, count, build, megatron)
     sampler = build() if state is None else build(consumed_samples=0)
     if state is not None:
         sampler.load_state_dict(state)
     plan = cursor_of(sampler).plan
     plan.layout.check_steps(plan.steps, sampler.consumed_samples)
-    return Run(plan, sampler.consumed_samples, build)
+    return Run(plan, sampler.consumed_samples, build, megatron)
 
 
 def _builder_from(settings: dict[str, Any]) -> Callable[..., Sampler]:

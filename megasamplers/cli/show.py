@@ -24,7 +24,13 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse_intermixed_args(argv)
     run = read_run(arguments.inputs, arguments.state, arguments.key)
     rank = None if arguments.rank is None else whole("--rank", arguments.rank)
-    emit(_report(run, whole("--step", arguments.step, 1), rank), arguments.json, _lines)
+    asked = whole("--step", arguments.step, 1)
+    step = run.megatron.step_of(asked) if run.megatron else asked
+    report = _report(run, step, rank)
+    report["step"] = asked
+    if run.megatron and report["skip_samples"]:
+        report["flag"] = run.megatron.flag_to_skip(run.plan.order, step, report["skip_samples"])
+    emit(report, arguments.json, _lines)
     return 0
 
 
@@ -70,5 +76,8 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
                 words[place] += " ({source} {source_index})".format(**source)
             rows.append((rank["rank"], number, ", ".join(words)))
     yield from table(("rank", "micro-batch", "samples"), rows)
-    if report["skip_samples"]:
+    if "flag" in report:
+        where = "to Megatron's arguments" if report["flag"].startswith("--") else "in place of any earlier skip key"
+        yield f"To skip it, go on from a checkpoint before it, and give this {where}: {report['flag']}"
+    elif report["skip_samples"]:
         yield f"To skip this step, add {report['skip_samples']} to skip_samples."

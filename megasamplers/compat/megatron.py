@@ -73,7 +73,7 @@ def refuse_skip_steps(extras: dict[str, Any]) -> None:
         )
 
 
-def loader_for(dataset: Any, sampler: DropIn, **options: Any) -> DataLoader[Any]:
+def loader_for(dataset: Any, sampler: DropIn, kind: Any = None, **options: Any) -> DataLoader[Any]:
     """A ResumableLoader, or a plain DataLoader for the ragged last batch that NVIDIA allows and the former refuses."""
     from torch.utils.data import DataLoader
 
@@ -81,4 +81,4 @@ def loader_for(dataset: Any, sampler: DropIn, **options: Any) -> DataLoader[Any]
 
     if (plan := cursor_of(sampler, planned=False).plan) and plan.ever_starves_a_rank(sampler.consumed_samples):
         return DataLoader(dataset, batch_sampler=sampler, **options)
-    return ResumableLoader(dataset, sampler, **options)
+    return (kind or ResumableLoader)(dataset, sampler, **options)

@@ -7,7 +7,7 @@ import functools
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -23,6 +23,8 @@ from megasamplers.compat.megatron import (
 )
 from megasamplers.datasets.seeded import MegatronRandomSeedDataset as RandomSeedDataset
 from megasamplers.errors import SamplerConfigError
+from megasamplers.loading.calculator import split_of
+from megasamplers.loading.loader import ResumableLoader
 from megasamplers.sampling.cursor import Pass, Start
 from megasamplers.sampling.dealer import Indices
 from megasamplers.sampling.plan import Plan
@@ -114,7 +116,7 @@ def build_pretraining_data_loader(dataset: Any, consumed_samples: int, *, args: 
         raise TypeError(f"build_pretraining_data_loader takes no argument {name!r}.{suggestion(name, known)}")
     if dataset is None:
         return None
-    args = args or _global_args()
+    args = args or global_args()
     # Megatron's own args hold only the last size of a ramp-up, and its samplers take no notice of them.
     steps_given = "global_batch_size" in settings
     options = {name: settings.pop(name) for name in _LOADER_OPTIONS if name in settings}
@@ -123,7 +125,7 @@ def build_pretraining_data_loader(dataset: Any, consumed_samples: int, *, args: 
     if kind == "external":
         return dataset
 
-    split = getattr(getattr(dataset, "split", getattr(dataset, "index_split", None)), "name", None)
+    split = split_of(dataset)
     micro, whole_step = (
         (values[f"eval_{name}"] if split in ("valid", "test") else None) or values[name]
         for name in ("micro_batch_size", "global_batch_size")
@@ -156,10 +158,36 @@ def build_pretraining_data_loader(dataset: Any, consumed_samples: int, *, args: 
     options = {**defaults, "collate_fn": list if hybrid else None, "num_workers": values["num_workers"], **options}
     if isinstance(sampler, MegatronFullValidationSampler):
         return DataLoader(dataset, batch_sampler=sampler, **options)
-    return loader_for(dataset, sampler, **options)
+    return loader_for(dataset, sampler, _SavingLoader, **options)
 
 
-def _global_args() -> Any:
+class _SavingLoader(ResumableLoader):
+    """Given `args.dataloader_save`, Megatron calls `save_state` on what `iter()` gave it."""
+
+    def save_state(self) -> dict[str, Any]:
+        return self.state_dict()
+
+    def restore_state(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        self.load_state_dict(unwrapped_state(state), strict)
+
+    def __iter__(self) -> Any:
+        return _SavingPass(super().__iter__(), self)
+
+
+class _SavingPass(Iterator[Any]):
+    def __init__(self, batches: Generator[Any, None, None], loader: _SavingLoader) -> None:
+        self._batches, self.close, self.save_state = batches, batches.close, loader.save_state
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+
+def unwrapped_state(state: Any) -> Any:
+    """A state, from itself or from the contents of the file that Megatron wrote it to."""
+    return state["dataloader_state_dict"] if isinstance(state, Mapping) and "dataloader_state_dict" in state else state
+
+
+def global_args() -> Any:
     with contextlib.suppress(KeyError, AssertionError):  # Megatron asserts when its arguments aren't parsed yet.
         return sys.modules["megatron.training"].get_args()
 

@@ -31,18 +31,26 @@ def build_sampler(config: Any, total_samples: Any, **overrides: Any) -> Any:
 
 def build_dataloader(dataset: Any, config: Any, **overrides: Any) -> ResumableLoader:
     """A ResumableLoader over `dataset`, with the sampler and the DataLoader options that `config` gives."""
+    from megasamplers.loading.calculator import megatron_is_live
     from megasamplers.loading.loader import ResumableLoader
 
     settings = flat_settings(config, overrides)
+    if dataset is None and "data_path" not in settings and megatron_is_live():
+        return None  # type: ignore[return-value]  # As Megatron's own builder does, for ranks that read no data.
+    options = loader_options(settings)
+    refuse_stream(dataset, for_loader=True)
+    if not hasattr(dataset, "__getitem__"):
+        raise SamplerConfigError(f"The dataset is a {type(dataset).__name__}, which can't be indexed.")
+    return ResumableLoader(dataset, sampler_from(settings, dataset), **options)
+
+
+def loader_options(settings: dict[str, Any]) -> dict[str, Any]:
     options = {key: _loader_option(key, settings[key]) for key in LOADER_KEYS if settings.get(key) is not None}
     if options.get("num_workers", 0) == 0:
         # These describe workers. Setting num_workers=0 to debug shouldn't take three more edits.
         for key in ("persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout"):
             options.pop(key, None)
-    refuse_stream(dataset, for_loader=True)
-    if not hasattr(dataset, "__getitem__"):
-        raise SamplerConfigError(f"The dataset is a {type(dataset).__name__}, which can't be indexed.")
-    return ResumableLoader(dataset, sampler_from(settings, dataset), **options)
+    return options
 
 
 def _loader_option(key: str, value: Any) -> Any:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from megasamplers._values import MAX_DEPTH, shown
+from megasamplers.datasets.megatron.edits import MegatronIdentity, megatron_identity
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.sampling.plan import Plan
 
@@ -43,9 +44,9 @@ def knows_epochs(dataset: Any) -> bool:
     return callable(getattr(type(dataset), "get_in_epoch", None))
 
 
-def identity_of(dataset: Any) -> Identity | None:
+def identity_of(dataset: Any) -> Identity | MegatronIdentity | None:
     fingerprint = getattr(dataset, "fingerprint", None) if knows_epochs(dataset) else None
-    return None if fingerprint is None else Identity(fingerprint)
+    return megatron_identity(dataset) if fingerprint is None else Identity(fingerprint)
 
 
 def warn_if_epochs_are_lost(dataset: Any) -> None:

@@ -35,14 +35,27 @@ def checked_steps(loader: Any, steps: Iterator[GlobalBatch]) -> Iterator[GlobalB
         yield step
 
 
+def megatron_is_live() -> bool:
+    state = sys.modules.get("megatron.core.parallel_state")
+    return bool(state and state.model_parallel_is_initialized())
+
+
+def global_calculator() -> Any:
+    module = sys.modules.get("megatron.core.num_microbatches_calculator")
+    return getattr(module, "_GLOBAL_NUM_MICROBATCHES_CALCULATOR", None)
+
+
+def split_of(dataset: Any) -> str | None:
+    """For one of Megatron's datasets: train, valid or test."""
+    return getattr(getattr(dataset, "split", getattr(dataset, "index_split", None)), "name", None)
+
+
 def live_calculator(loader: Any) -> Any:
     """The calculator that `loader` has to agree with, or None. Evaluation has batch sizes of its own."""
-    module = sys.modules.get("megatron.core.num_microbatches_calculator")
-    calculator = getattr(module, "_GLOBAL_NUM_MICROBATCHES_CALCULATOR", None)
+    calculator = global_calculator()
     if calculator is None or not loader.check_calculator:
         return None
-    sampler, dataset = loader.batch_sampler, loader.dataset
-    split = getattr(getattr(dataset, "split", getattr(dataset, "index_split", None)), "name", None)
+    sampler, split = loader.batch_sampler, split_of(loader.dataset)
     evaluating = cursor_of(sampler).from_zero or split in ("valid", "test") or not torch.is_grad_enabled()
     return None if evaluating or sampler.micro_batch_size is None else calculator
 

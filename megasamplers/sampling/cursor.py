@@ -84,6 +84,8 @@ class Cursor:
         plan = replace(self.plan, data=self.data.fingerprint) if self.data else self.plan
         return write_state(plan, self.step_start if position is None else position, reached)
 
-    def check_data(self, past: Plan | None, count: int) -> None:
+    def check_data(self, past: Plan | None, count: int) -> Plan | None:
+        """Raises, or returns the plan to go on from: `past`, unless the dataset has fitted that to itself."""
         if self.data and past and past.data is not None:
-            self.data.check(past.data, past, count)
+            return self.data.check(past.data, past, count) or past
+        return past

@@ -138,7 +138,7 @@ class Sampler:
         """Goes on from `state`, or raises and changes nothing. With `strict=False`, takes its position alone."""
         count, cursor = read_count(state), self._planned()
         past = read_plan(state, cursor.plan.order) if flag("strict", strict) else None
-        cursor.check_data(past, count)
+        past = cursor.check_data(past, count)
         self._begin_at(self._ranks, count, past, announce=True, may_refuse=False)
 
     def __repr__(self) -> str:

@@ -4,6 +4,7 @@ python scripts/recipes/megatron_corpus.py corpus
 torchrun --standalone --nproc-per-node 2 scripts/recipes/megatron_gpt.py data=corpus checkpoint=gpt.pt
 """
 
+import inspect
 import json
 import os
 
@@ -18,14 +19,15 @@ from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.tokenizers import MegatronTokenizer
+from megatron.core.tokenizers import MegatronTokenizer, megatron_tokenizer
 from megatron.core.transformer import TransformerConfig
 
 import megasamplers
 
 
 def build_dataset(cfg):
-    tokenizer = MegatronTokenizer.from_pretrained(metadata_path={"library": "null"}, vocab_size=cfg.vocab_size - 1)
+    library = "null-text" if "null-text" in getattr(megatron_tokenizer, "TEXT_LIBRARIES", ()) else "null"  # Renamed.
+    tokenizer = MegatronTokenizer.from_pretrained(metadata_path={"library": library}, vocab_size=cfg.vocab_size - 1)
     config = GPTDatasetConfig(
         random_seed=0,
         sequence_length=cfg.seq_length,
@@ -62,6 +64,14 @@ def average(tensor):
     return tensor.div_(parallel_state.get_data_parallel_world_size())
 
 
+def ramp_up(ramp, final_size):
+    """The calculator's argument for it. Newer versions have only step schedules, and a ramp-up is one of those."""
+    if "step_batch_size_schedule" not in inspect.signature(calculator.init_num_microbatches_calculator).parameters:
+        return {"rampup_batch_size": ramp and list(ramp)}
+    stages = megasamplers.BatchSchedule.rampup(*ramp, final_size).thresholds if ramp else ()
+    return {"step_batch_size_schedule": " ".join(f"{start}:{size}" for start, size in stages) or None}
+
+
 @hydra.main(config_path=".", config_name="megatron_gpt", version_base=None)
 def main(cfg):
     megatron_on_cpu.stand_in_for_cuda()
@@ -69,7 +79,7 @@ def main(cfg):
     parallel_state.initialize_model_parallel()
     calculator.init_num_microbatches_calculator(
         rank=dist.get_rank(),
-        rampup_batch_size=cfg.sampler.rampup_batch_size and list(cfg.sampler.rampup_batch_size),
+        **ramp_up(cfg.sampler.rampup_batch_size, cfg.sampler.global_batch_size),
         global_batch_size=cfg.sampler.global_batch_size,
         micro_batch_size=cfg.sampler.micro_batch_size,
         data_parallel_size=parallel_state.get_data_parallel_world_size(),

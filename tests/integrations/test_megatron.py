@@ -17,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:::megatron")
 @pytest.fixture(scope="module")
 def external_iterator():
     """Also imports Megatron, once, before any fork."""
+    importlib.import_module("megatron.core")
     return importlib.import_module("megasamplers.integrations.megatron").external_iterator
 
 
@@ -186,6 +187,51 @@ def test_padding_carries_no_loss_on_megatrons_datasets(external_iterator, tmp_pa
                     assert [batch["is_padding"].item() for batch in step] == [False, False, False, True]
 
     run_ranks(1, main)
+
+
+def test_a_padded_batch_can_be_cut_for_context_parallelism(external_iterator):
+    from megatron.core import parallel_state
+    from megatron.core.utils import get_batch_on_this_cp_rank
+
+    def main(_):
+        parallel_state.initialize_model_parallel(context_parallel_size=2)
+        rows = [{"tokens": torch.arange(4), "loss_mask": torch.ones(4)}]
+        batch = get_batch_on_this_cp_rank(next(external_iterator(loader_of("evaluation", rows))))
+        return [batch[key].tolist() for key in ("tokens", "loss_mask", "is_padding")]
+
+    rest = [[1, 1], [0, 0]], [[False, False], [True, True]]
+    assert run_ranks(2, main) == [[[[0, 3]] * 2, *rest], [[[1, 2]] * 2, *rest]]
+
+
+def test_ranks_that_have_no_dataset_take_part_in_the_check(external_iterator):
+    from megatron.core import parallel_state
+
+    def main(rank):
+        parallel_state.initialize_model_parallel(tensor_model_parallel_size=2)
+        dataset = range(30) if rank % 2 else None
+        ms.check_ranks_agree(external_iterator(loader_of(dataset=dataset)))
+        ms.check_ranks_agree(None)
+        with pytest.raises(ms.SamplerConfigError, match="seed: process 1 has 1, and process 3 has 3"):
+            ms.check_ranks_agree(external_iterator(loader_of(dataset=dataset, seed=rank)))
+
+    run_ranks(4, main)
+
+
+def test_the_length_is_a_pass_in_micro_batches(external_iterator):
+    assert [len(external_iterator(loader_of(name))) for name in ("evaluation", "batch")] == [16, 12]
+
+
+def test_the_builders_loader_saves_and_restores_as_megatron_asks():
+    from megasamplers.compat.megatron_lm import build_pretraining_data_loader
+
+    saving, restoring = (
+        build_pretraining_data_loader(range(30), 0, micro_batch_size=2, pin_memory=False) for _ in "ab"
+    )
+    iterator = iter(saving)
+    take(iterator, 3)
+    assert saving.save_state() == iterator.save_state()
+    restoring.restore_state({"dataloader_state_dict": iterator.save_state()})
+    assert take(iter(restoring), 1) == [[6, 7]]
 
 
 def test_without_megatron_the_error_names_the_extra(monkeypatch):

@@ -1,0 +1,61 @@
+"""Finds the arguments in a checkpoint folder of Megatron-LM or Bridge, without running anything that it names."""
+
+from __future__ import annotations
+
+import io
+import re
+from pathlib import Path
+from typing import Any
+
+from megasamplers.cli._checkpoint import MAX_PICKLE, attributes_of, read_checkpoint
+from megasamplers.errors import SamplerConfigError
+
+_TRACKER = "latest_checkpointed_iteration.txt"
+
+
+def iteration_folder(path: Path) -> Path:
+    """`path` is what --save names, or one iteration's folder in it."""
+    if not (path / _TRACKER).is_file():
+        return path
+    latest = (path / _TRACKER).read_text(errors="replace").strip()
+    folder = path / (f"iter_{int(latest):07d}" if re.fullmatch(r"[0-9]{1,18}", latest) else "release")
+    if not folder.is_dir():
+        raise SamplerConfigError(f"{path / _TRACKER} names no iteration that is there. Give an iter_* folder.")
+    return folder
+
+
+def bridges_state(folder: Path) -> Any:
+    """Bridge keeps what a loader saves beside its checkpoints."""
+    file = folder.resolve().parent / "energon" / folder.resolve().name / "train_dataloader_dprank000.pt"
+    saved = read_checkpoint(str(file)) if file.is_file() else None
+    return saved.get("dataloader_state_dict") if isinstance(saved, dict) else None
+
+
+def saved_arguments(folder: Path) -> tuple[dict[str, Any], Any]:
+    """Megatron-LM's arguments, and the iteration."""
+    files = [*folder.glob("common.pt"), *sorted(folder.glob("mp_rank_*/model_optim_rng.pt"))]
+    if not files and not (folder / ".metadata").is_file():
+        raise SamplerConfigError(
+            f"{folder} is not a checkpoint of Megatron. Give the folder that --save names, or an iter_* folder in it."
+        )
+    common = read_checkpoint(str(files[0])) if files else _common_state(folder)
+    if not isinstance(common, dict) or not (arguments := attributes_of(common.get("args"))):
+        raise SamplerConfigError(f"{folder} holds neither Megatron-LM's arguments nor our state. Give the config.")
+    return arguments, common.get("iteration")
+
+
+def _common_state(folder: Path) -> Any:
+    """In the torch_dist format, all that isn't a tensor is one entry, whose place the metadata gives."""
+    places = attributes_of(read_checkpoint(str(folder / ".metadata"))).get("storage_data")
+    for key, place in places.items() if isinstance(places, dict) else ():
+        if str(attributes_of(key).get("fqn")).startswith("common_state/"):
+            place = attributes_of(place)
+            try:
+                with open(file := folder / Path(place["relative_path"]).name, "rb") as stream:
+                    stream.seek(place["offset"])
+                    entry = stream.read(min(place["length"], MAX_PICKLE))
+            except (OSError, KeyError, TypeError, ValueError) as error:
+                raise SamplerConfigError(f"{folder} is damaged or incomplete: {error}.") from None
+            shards = read_checkpoint(str(file), io.BytesIO(entry))
+            return shards[0] if isinstance(shards, list) and shards else None
+    return None

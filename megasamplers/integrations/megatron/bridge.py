@@ -1,0 +1,155 @@
+"""Where megasamplers enters Megatron Bridge's `pretrain()`. Bridge itself saves what has a `save_state`."""
+
+from __future__ import annotations
+
+import inspect
+import io
+import sys
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+import yaml
+
+from megasamplers.config.megatron import Job, bridge_job
+from megasamplers.integrations.megatron.datasets import build_datasets
+from megasamplers.integrations.megatron.external import ExternalIterator, forgotten_resume
+from megasamplers.integrations.megatron.patching import require, unknown_version, wrap
+from megasamplers.integrations.megatron.training import Saved, TrainingData
+
+Stock = Callable[..., Any]
+
+
+class Bridge:
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings = settings
+        self._loaders: Any = None
+        self._job: Job | None = None  # While the iterators are being built, as are the next two.
+        self._training_set: Any = None
+        self._data: TrainingData | None = None
+
+    def patch_loaders(self, loaders: ModuleType) -> None:
+        builders = "build_train_valid_test_datasets build_pretraining_data_loader"
+        provider = "build_train_valid_test_datasets_provider"
+        require(loaders, "get_train_valid_test_num_samples", "cfg")
+        require(loaders, "setup_data_iterators", calls="build_train_valid_test_data_iterators")
+        require(loaders, "build_train_valid_test_data_iterators", f"cfg train_state {provider} dp_group ...")
+        require(loaders, "build_train_valid_test_data_loaders", calls=builders)
+        require(loaders, "build_train_valid_test_datasets", f"cfg {provider}")
+        require(loaders, "build_pretraining_data_loader", "dataset consumed_samples dataloader_type ...")
+        self._loaders = loaders
+        wrap(loaders, "build_train_valid_test_data_iterators", self._build_iterators)
+        wrap(loaders, "build_train_valid_test_datasets", self._build_datasets)
+        wrap(loaders, "build_pretraining_data_loader", self._build_loader)
+
+    def patch_restore(self, module: ModuleType) -> None:
+        require(module, "maybe_load_dataloader_state", "train_iterator iteration dataloader_load_path ...")
+        wrap(module, "maybe_load_dataloader_state", self._restore)
+
+    def patch_setup(self, setup: ModuleType) -> None:
+        if self._loaders is None:
+            raise unknown_version("Bridge doesn't build its loaders in megatron.bridge.data.loaders")
+        require(setup, "setup", calls="setup_data_iterators maybe_load_dataloader_state")
+        self.patch_restore(setup)
+
+    def _build_iterators(self, stock: Stock, cfg: Any, train_state: Any, *others: Any, **keywords: Any) -> Any:
+        size = inspect.signature(stock).bind(cfg, train_state, *others, **keywords).arguments["dp_group"].size()
+        self._job, self._data = bridge_job(cfg, train_state.step, train_state.consumed_train_samples, size), None
+        try:
+            iterators = stock(cfg, train_state, *others, **keywords)
+        finally:
+            self._job = None
+        if self._data and cfg.dataset.dataloader_type != "external":
+            iterators[0].iterable = _Saving(self._data, train_state)  # In place of a generator that would hide it.
+        return iterators
+
+    def _build_datasets(self, stock: Stock, cfg: Any, build_train_valid_test_datasets_provider: Stock) -> Any:
+        provider = build_train_valid_test_datasets_provider
+        if self._job is None:
+            return stock(cfg, provider)
+        datasets = build_datasets(
+            self._job,
+            self._settings,
+            Saved(),
+            lambda change: stock(cfg, lambda sizes, config: provider(change(sizes), config)),
+            lambda: self._loaders.get_train_valid_test_num_samples(cfg),
+            lambda: cfg.dataset.tokenizer.eod,
+        )
+        self._training_set = datasets[0]
+        return datasets
+
+    def _build_loader(self, stock: Stock, dataset: Any, consumed_samples: int, *others: Any, **keywords: Any) -> Any:
+        if dataset is None or dataset is not self._training_set or self._job is None:
+            return stock(dataset, consumed_samples, *others, **keywords)
+        self._training_set = None
+        self._data = TrainingData(dataset, self._job, self._settings, stock(dataset, 0, *others, **keywords))
+        if self._job["dataloader_type"] == "external":
+            return dataset
+        return self._data if self._job.position else self._data.start(Saved())  # Bridge restores later.
+
+    def _restore(
+        self, stock: Stock, train_iterator: Any, iteration: int, dataloader_load_path: Any = None, **keywords: Any
+    ) -> None:
+        """Bridge wants a file for each of today's ranks. Ours are all alike, so the first rank's serves for any."""
+        iterable = getattr(train_iterator, "iterable", None)
+        if not isinstance(iterable, _Saving | ExternalIterator):
+            return stock(train_iterator, iteration, dataloader_load_path, **keywords)
+        folder, name = str(dataloader_load_path or "").rstrip("/"), f"iter_{iteration:07d}"
+        if folder and (state := _read(f"{folder}/{name}/train_dataloader_dprank000.pt")):
+            iterable.restore_state(torch.load(io.BytesIO(state), weights_only=True)["dataloader_state_dict"])
+        elif isinstance(iterable, _Saving):
+            config = folder and _read(f"{folder.rpartition('/')[0] or '.'}/{name}/run_config.yaml")
+            iterable.take_over(yaml.safe_load(config) if config else None)
+        elif iterable.loader.consumed_samples == 0:
+            raise forgotten_resume(iteration)
+        return None
+
+
+def _read(path: str) -> bytes | None:
+    """Bridge's paths may be those of its multi-storage client."""
+    storage = getattr(sys.modules.get("megatron.core.msc_utils"), "MultiStorageClientFeature", None)
+    opener = storage.import_package().open if storage and storage.is_enabled() else open
+    try:
+        with opener(path, "rb") as file:
+            return file.read()
+    except FileNotFoundError:
+        return None
+
+
+class _Saving:
+    """The training data with the methods by which Bridge saves and restores."""
+
+    is_save_state_rank_independent = True
+
+    def __init__(self, data: TrainingData, train_state: Any) -> None:
+        self._data, self._train_state = data, train_state
+
+    def __iter__(self) -> _Saving:
+        return self
+
+    def __next__(self) -> Any:
+        if not self._data.loader_is_built:
+            self.take_over(None)
+        return next(self._data)
+
+    def save_state(self) -> dict[str, Any] | None:
+        if not self._data.loader_is_built:
+            self.take_over(None)
+        return self._data.record(self._train_state.consumed_train_samples)
+
+    def restore_state(self, state: dict[str, Any]) -> None:
+        self._data.start(Saved(state))
+
+    def take_over(self, config: Any) -> None:
+        """Goes on from a checkpoint of stock Bridge, whose config has all but the number of ranks."""
+        job = self._data.job
+        if job["dataloader_type"] == "cyclic" and "original_data_parallel_size" not in self._data.settings:
+            warnings.warn(
+                "Bridge's checkpoint doesn't say how many data-parallel ranks it was made on. If that was not "
+                f"{job.data_parallel_size}, samples will repeat: give original_data_parallel_size to install().",
+                stacklevel=1,
+            )
+        ranks = int(self._data.settings.get("original_data_parallel_size", job.data_parallel_size))
+        self._data.start(Saved(None, config and bridge_job(config, job.iteration, job.position, ranks)))

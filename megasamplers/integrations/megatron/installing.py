@@ -1,0 +1,85 @@
+"""`install()`."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from typing import Any
+
+from megasamplers._values import choice, flag, shown, suggestion
+from megasamplers.config.keys import LOADER_KEYS, NAMES
+from megasamplers.config.settings import flat_settings
+from megasamplers.errors import SamplerConfigError
+from megasamplers.integrations.megatron.bridge import Bridge
+from megasamplers.integrations.megatron.lm import MegatronLM
+from megasamplers.integrations.megatron.patching import after_import, unknown_version
+
+# Megatron counts its iterations by these, so a second value could only disagree.
+_MEGATRONS = (
+    *("micro_batch_size", "global_batch_size", "rampup_batch_size", "step_batch_size_schedule", "seq_length"),
+    *("data_parallel_rank", "data_parallel_size", "group", "consumed_samples", "total_samples", "dataloader_type"),
+    *("dataset", "part", "drop_last", "pad_samples_to_global_batch_size", "data_sharding"),
+)
+_NOT_FOR_TRAINING = ("evaluation", "token_budget", "batch", "random_batch")  # Megatron pulls equal micro-batches.
+
+_settings: dict[str, Any] = {}
+_installed = False
+
+
+def install(**config: Any) -> None:
+    """Makes Megatron-LM's or Megatron Bridge's `pretrain()` read its training data through megasamplers.
+
+    With no arguments the job has Megatron's own datasets and order. Its checkpoints then hold our state, `cyclic` goes
+    on exactly with any number of ranks, and an edit that would repeat tokens is refused. Call it anywhere before
+    `pretrain()`. A second call adds its keys to the first's.
+
+    Args:
+        **config: A config's keys, such as `name="corpus"` or `skip_steps=[41200]`. Batch sizes and ranks come from
+            Megatron. With `strict=False`, a checkpoint that would be refused gives its position alone.
+
+    Raises:
+        SamplerConfigError: For an unknown key, or a Megatron whose functions are not as this release knows them. If
+            Megatron hasn't been imported yet, its import raises that.
+
+    Example::
+
+        install(skip_steps=[41200])
+        pretrain(...)
+    """
+    global _installed
+    given = {key: value for key, value in flat_settings(config, {}).items() if value is not None}
+    for key in sorted(given.keys() & _settings.keys()):
+        if given[key] != _settings[key]:
+            raise SamplerConfigError(
+                f"{key} is given twice, as {shown(_settings[key])} and {shown(given[key])}. Keep one."
+            )
+    settings = _checked(_settings | given)
+    if not _installed:
+        if not any(
+            name in sys.modules or importlib.util.find_spec(name) for name in ("megatron.training", "megatron.bridge")
+        ):
+            raise unknown_version("it has neither megatron.training nor megatron.bridge")
+        bridge = Bridge(_settings)
+        after_import("megatron.training", MegatronLM(_settings).patch)
+        after_import("megatron.bridge.data.loaders", bridge.patch_loaders)
+        after_import("megatron.bridge.training.checkpointing", bridge.patch_restore)
+        after_import("megatron.bridge.training.setup", bridge.patch_setup)
+        _installed = True
+    _settings.update(settings)
+
+
+def _checked(settings: dict[str, Any]) -> dict[str, Any]:
+    """A typo should end the job now, and not after the model has been loaded."""
+    if "name" in settings:
+        settings["name"] = choice("name", settings["name"], [name for name in NAMES if name not in _NOT_FOR_TRAINING])
+    if "strict" in settings:
+        settings["strict"] = flag("strict", settings["strict"])
+    known = {*NAMES[settings.get("name", "random")].keys, *LOADER_KEYS, "name", "strict"} - {*_MEGATRONS}
+    for key in settings:
+        if key in _MEGATRONS:
+            raise SamplerConfigError(f"{key} comes from Megatron's own arguments. Set it there, and remove it here.")
+        if key not in known:
+            names = [name for name, kind in NAMES.items() if key in kind.keys and name not in _NOT_FOR_TRAINING]
+            hint = f" It is a setting of name={' or '.join(names)}." if names else suggestion(key, known)
+            raise SamplerConfigError(f"The key {shown(key)} is not known here.{hint}")
+    return settings

@@ -1,0 +1,111 @@
+"""Where megasamplers enters Megatron-LM's `pretrain()`: at the datasets, the loaders, and a checkpoint's two ends."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch.distributed as dist
+
+from megasamplers.compat.megatron_lm import build_pretraining_data_loader
+from megasamplers.config.megatron import RECORD, Job
+from megasamplers.integrations.megatron.datasets import build_datasets
+from megasamplers.integrations.megatron.patching import require, unknown_version, wrap
+from megasamplers.integrations.megatron.training import Saved, TrainingData
+
+Stock = Callable[..., Any]
+
+
+class MegatronLM:
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings = settings
+        self._saved_arguments: dict[str, Any] | None = None
+        self._training_set: Any = None  # From when it is built until its loader is.
+        self._data: TrainingData | None = None  # Of any virtual stage, because all have the same state.
+
+    def patch(self, package: ModuleType) -> None:
+        training, checkpointing = (
+            sys.modules.get(f"{package.__name__}.{name}") for name in ("training", "checkpointing")
+        )
+        if not (training and checkpointing):
+            raise unknown_version("megatron.training doesn't import its modules training and checkpointing")
+        builders = "build_train_valid_test_datasets build_pretraining_data_loader"
+        require(training, "get_args")
+        require(training, "get_train_valid_test_num_samples")
+        require(training, "build_train_valid_test_data_loaders", calls=builders)
+        require(training, "build_pretraining_data_loader", "dataset consumed_samples")
+        require(training, "build_train_valid_test_datasets", "build_train_valid_test_datasets_provider ...")
+        require(training, "save_checkpoint_and_time", calls="save_checkpoint")
+        require(checkpointing, "save_checkpoint", "iteration ...")
+        require(checkpointing, "load_checkpoint", calls="check_checkpoint_args")
+        require(checkpointing, "check_checkpoint_args", "checkpoint_args ...")
+        self._training: Any = training
+        wrap(training, "build_train_valid_test_datasets", self._build_datasets)
+        wrap(training, "build_pretraining_data_loader", self._build_loader)
+        wrap(checkpointing, "check_checkpoint_args", self._note_checkpoint)
+        for module in (training, checkpointing):
+            wrap(module, "save_checkpoint", self._save)
+
+    def _job(self) -> Job:
+        args = self._training.get_args()
+        return self._as_job(vars(args), args.iteration)
+
+    def _as_job(self, arguments: dict[str, Any], iteration: int) -> Job:
+        return Job.of(arguments, iteration, corpus=self._settings.get("name") == "corpus")
+
+    def _saved(self, job: Job) -> Saved:
+        if self._saved_arguments is None:
+            return Saved()
+        return Saved(self._saved_arguments.get(RECORD), self._as_job(self._saved_arguments, job.iteration))
+
+    def _note_checkpoint(self, stock: Stock, checkpoint_args: Any, *others: Any, **keywords: Any) -> Any:
+        """Megatron calls this on every rank, except under --finetune."""
+        self._saved_arguments = dict(vars(checkpoint_args))
+        # A job that only converts the checkpoint saves it again before there is any loader.
+        setattr(self._training.get_args(), RECORD, self._saved_arguments.get(RECORD))
+        return stock(checkpoint_args, *others, **keywords)
+
+    def _build_datasets(self, stock: Stock, provider: Callable[..., Any], *others: Any, **keywords: Any) -> Any:
+        job = self._job()
+        datasets = build_datasets(
+            job,
+            self._settings,
+            self._saved(job),
+            lambda change: stock(lambda sizes: provider(change(sizes)), *others, **keywords),
+            self._training.get_train_valid_test_num_samples,
+            lambda: sys.modules["megatron.training"].get_tokenizer().eod,
+        )
+        self._training_set = None if job["skip_train"] else datasets[0]
+        return datasets
+
+    def _build_loader(self, stock: Stock, dataset: Any, consumed_samples: int) -> Any:
+        if dataset is None:
+            return None
+        job = self._job()
+        if dataset is self._training_set:
+            self._training_set = None
+            self._data = TrainingData(dataset, job, self._settings, stock(dataset, 0))
+            return self._data.start(self._saved(job))
+        began = self._data.validation_layout if self._data else None
+        if (
+            job["dataloader_type"] != "cyclic"
+            or job["full_validation"]
+            or began in (None, job.validation_layout)
+            or not len(dataset)
+        ):
+            return stock(dataset, consumed_samples)
+        originals = dict(zip(("original_micro_batch_size", "original_data_parallel_size"), began or (), strict=True))
+        return build_pretraining_data_loader(dataset, consumed_samples, **originals)
+
+    def _save(self, stock: Stock, *arguments: Any, **keywords: Any) -> Any:
+        """The count is Megatron's: when it saves in order to rerun a step, the loader has already read that step."""
+        args = self._training.get_args()
+        record = [getattr(args, RECORD, None)]
+        if self._data and dist.get_rank() == 0:
+            record = [self._data.record(args.consumed_train_samples)]
+        # Most ranks have no dataset, but each may write the file that another layout reads the arguments from.
+        dist.broadcast_object_list(record, src=0)
+        setattr(args, RECORD, record[0])
+        return stock(*arguments, **keywords)
