@@ -4,4 +4,4 @@ defaults:
   - _self_
 
 name: evaluation
-micro_batch_size: 1
+default_micro_batch_size: 1 # If neither micro_batch_size nor the trainer gives one.

@@ -8,6 +8,8 @@ from typing import Any
 
 from megasamplers._files import parse_tree
 from megasamplers._values import shown, whole
+from megasamplers.config.keys import LOADER_KEYS
+from megasamplers.config.nemo import loader_settings, split_node
 from megasamplers.config.settings import flat_settings, plain_key, replaced_by
 from megasamplers.errors import SamplerConfigError
 
@@ -20,9 +22,12 @@ def with_overrides(tree: dict[str, Any], overrides: list[str]) -> dict[str, Any]
     tree = dict(tree)
     defaults = tree.pop("defaults", None)
     groups = [entry for entry in defaults if isinstance(entry, dict)] if isinstance(defaults, list) else []
-    chosen = next(({"name": group["sampler"]} for group in groups if "sampler" in group), {})
+    chosen = next(
+        ({"name": group[key]} for group in groups for key in group if re.match("/?sampler(@|$)", str(key))), {}
+    )
     settings = tree
-    if chosen or isinstance(tree.get("sampler"), dict):
+    has_model = isinstance(tree.get("model"), dict)
+    if chosen or has_model or isinstance(tree.get("sampler"), dict):
         settings = tree["sampler"] = chosen | (tree["sampler"] if isinstance(tree.get("sampler"), dict) else {})
     for override in overrides:
         path, text = split_override(override)
@@ -38,7 +43,8 @@ def with_overrides(tree: dict[str, Any], overrides: list[str]) -> dict[str, Any]
             for spelling in [spelling for spelling in node if plain_key(spelling) in replaced_by(plain_key(key))]:
                 del node[spelling]
         node[key] = override_value(path, text)
-    return flat_settings(_resolved(tree, nested=settings is not tree) if "${" in str(settings) else settings, {})
+    is_plain = not has_model and "${" not in str(settings)
+    return flat_settings(settings if is_plain else _resolved(tree, nested=settings is not tree), {})
 
 
 def split_override(override: str, example: str = "seed=7") -> tuple[str, str]:
@@ -66,11 +72,34 @@ def override_value(key: str, text: str) -> Any:
 
 
 def _resolved(tree: dict[str, Any], nested: bool) -> Any:
+    """The sampler's settings, and for a NeMo config what it inherits from `model`. Nothing else is resolved."""
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 
     try:
-        config = OmegaConf.create(tree)
-        return OmegaConf.to_container(config.sampler if nested else config, resolve=True)
+        config = OmegaConf.create(_readable(tree))
+        settings: Any = OmegaConf.to_container(config.sampler if nested else config, resolve=True)
+        if not isinstance(tree.get("model"), dict):
+            return settings
+        given = {plain_key(key): value for key, value in settings.items() if value is not None}
+        return loader_settings(config.model, split_node(config.model, "train") or {}, True, given)
     except (OmegaConfBaseException, RecursionError) as error:
         raise SamplerConfigError(f"The config can't be resolved: {str(error).splitlines()[0]}") from None
+
+
+def _readable(node: Any) -> Any:
+    """OmegaConf refuses a whole file for one value that it can't hold. Here such a value fails only if it is used."""
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    if isinstance(node, dict):  # No command starts workers, so it needn't resolve their options.
+        needed = (key for key in node if not (key in LOADER_KEYS and "${" in str(node[key])))
+        return {key: _readable(node[key]) for key in needed if isinstance(key, str | int | float)}
+    if isinstance(node, list):
+        return [_readable(item) for item in node]
+    try:
+        if not isinstance(node, int | float | None):
+            OmegaConf.create([node])
+    except OmegaConfBaseException:
+        return "${a_value_that_is_malformed}"
+    return node

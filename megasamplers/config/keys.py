@@ -19,15 +19,16 @@ class Kind(NamedTuple):
     order: Callable[..., Order] | None = None  # Takes the keys in its signature, and gives the sampler its `order`.
 
 
-LOADER_KEYS: Keys = {"num_workers": (int, 0), "pin_memory": (bool, False), "persistent_workers": (bool, False)}
+# What a trainer may have a value for is None, because a default in a Hydra schema would win over that value.
+LOADER_KEYS: Keys = {"num_workers": (int, None), "pin_memory": (bool, None), "persistent_workers": (bool, None)}
 LOADER_KEYS |= {"prefetch_factor": (int, None), "multiprocessing_context": (str, None), "timeout": (float, 0)}
 LOADER_KEYS |= dict.fromkeys(["collate_fn", "worker_init_fn", "generator"], (object, None))
 LOADER_KEYS |= {"in_order": (object, None), "pin_memory_device": (object, None)}
 
 _ALL: Keys = {"total_samples": (Count, None), "consumed_samples": (Count, 0), "group": (object, None)}
 _ALL |= {"data_parallel_rank": (int, None), "data_parallel_size": (int, None)}
-_FIXED_SIZE = _ALL | {"micro_batch_size": (Count, REQUIRED), "global_batch_size": (Count, None)}
 _SKIPS: Keys = {"skip_steps": (Any, None), "skip_samples": (Any, None)}
+_FIXED_SIZE = _ALL | {f"{key}_batch_size": (Count, None) for key in ("micro", "default_micro", "global")}
 _TRAINING = _FIXED_SIZE | {"rampup_batch_size": (Any, None), "step_batch_size_schedule": (str, None)}
 _TRAINING |= {"seq_length": (Count, None)} | _SKIPS
 _TRAINING |= {f"original_{key}_size": (Count, None) for key in ("data_parallel", "micro_batch", "global_batch")}

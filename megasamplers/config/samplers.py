@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +34,8 @@ def sampler_from(settings: dict[str, Any], data: Any) -> Any:
     if "dataset" in kind.keys and _is_dataset(data):
         values["dataset"] = data
     values |= _checked_keys(name, kind.keys, settings)
+    if (default := values.pop("default_micro_batch_size", None)) is not None:
+        values.setdefault("micro_batch_size", default)
     _fill_from_data(name, values, data)
     _fold_schedule(values)
     if kind.order:
@@ -42,7 +45,20 @@ def sampler_from(settings: dict[str, Any], data: Any) -> Any:
     sampler = _call(name, kind.sampler, values)
     if total not in (None, sampler.total_samples):
         raise SamplerConfigError(f"lengths has {sampler.total_samples} entries, but total_samples={total}.")
+    if settings.get("seq_length") is None and settings.get("rampup_batch_size") is None:
+        _warn_if_thresholds_are_tokens(values.get("global_batch_size"), sampler.total_samples)
     return sampler
+
+
+def _warn_if_thresholds_are_tokens(schedule: Any, total_samples: int) -> None:
+    """Few runs have ten epochs. A threshold in tokens that is taken for samples comes `seq_length` times too late."""
+    last = schedule.thresholds[-1][0] if isinstance(schedule, BatchSchedule) else 0
+    if last >= max(10 * total_samples, 10**6):
+        warnings.warn(
+            f"The batch size last changes after {last} samples, which is {last // total_samples} epochs. If the "
+            "schedule's thresholds are tokens, set seq_length. If they are samples, seq_length=1 says so.",
+            stacklevel=4,
+        )
 
 
 def _without_epoch_end(settings: dict[str, Any]) -> dict[str, Any]:

@@ -53,8 +53,7 @@ class TinyLanguageModel(SamplerDataMixin, ModelPT):
 @hydra.main(config_path=".", config_name="nemo_model", version_base="1.3")
 def main(cfg: DictConfig) -> None:
     pl.seed_everything(0)
-    per_round = cfg.model.micro_batch_size * cfg.trainer.devices * cfg.trainer.num_nodes
-    trainer = pl.Trainer(**cfg.trainer, accumulate_grad_batches=cfg.model.global_batch_size // per_round)
+    trainer = pl.Trainer(**cfg.trainer)
     exp_manager(trainer, cfg.exp_manager)
     with trainer.init_module():  # In the Trainer's precision, or a checkpoint would be rounded as it is loaded.
         model = TinyLanguageModel(cfg.model, trainer)

@@ -445,3 +445,31 @@ def test_help_has_examples(command, capsys):
 
 def test_a_mistyped_command_gets_a_suggestion(ask):
     assert "Did you mean show" in ask("shwo", code=2)
+
+
+LAUNCHER = """\
+run: {name: "${multiply:2,3}", shell: "${HOME:-/root", began: 2024-01-01}
+model:
+  micro_batch_size: 10
+  global_batch_size: ${.micro_batch_size}
+  hidden_size: ${divide:8,2}
+  data:
+    num_workers: ${cpus:}
+"""
+
+
+@pytest.mark.parametrize(
+    ("sampler", "overrides"),
+    [
+        ("sampler: {name: shuffled, seed: 10, num_workers: '${cpus:}'}", []),
+        ("    sampler: {name: random, seed: 10}", ["name=shuffled"]),
+        ("    train_ds: {shuffle: true, seed: 10, micro_batch_size: 5}", ["model.data.train_ds.micro_batch_size=10"]),
+        ("defaults: [sampler@model.sampler: shuffled]", ["seed=10"]),
+    ],
+)
+def test_a_launchers_file_is_resolved_only_as_far_as_the_sampler_needs(sampler, overrides, ask, tmp_path):
+    (tmp_path / "clean.yaml").write_text(CLEAN)
+    (file := tmp_path / "launcher.yaml").write_text(LAUNCHER + sampler)
+    given = [file, "total_samples=1000", *overrides]
+    assert ask("show", *given, "--step", 2) == ask("show", tmp_path / "clean.yaml", "--step", 2)
+    assert "divide" in ask("plan", *given, "model.global_batch_size=${.hidden_size}", code=2)

@@ -336,3 +336,13 @@ def test_any_value_for_any_key_gives_a_working_sampler_or_a_clear_error(name, da
 def test_any_blend_list_gives_a_blend_or_a_clear_error(key, value):
     with contextlib.suppress(ms.SamplerConfigError):
         assert ms.build_sampler({**BLEND, "micro_batch_size": 1, key: value}, 30).order.take(range(40)).max() < 30
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("key", ["step_batch_size_schedule", "global_batch_size"])
+def test_thresholds_that_can_only_be_tokens_are_pointed_out(key):
+    config = {"name": "shuffled", "micro_batch_size": 2, key: "0:768 250B:1536"}
+    with pytest.warns(UserWarning, match="2500 epochs.* set seq_length"):
+        ms.build_sampler(config, 10**8)
+    ms.build_sampler(config, 10**8, seq_length=4096)
+    ms.build_sampler(config, 10**12)

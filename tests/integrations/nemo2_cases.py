@@ -11,8 +11,10 @@ from nemo.lightning.data import WrappedDataLoader
 from nemo.lightning.megatron_parallel import MegatronStep
 from nemo.lightning.pytorch.strategies.utils import setup_data_sampler
 from nemo.utils import AppState
+from omegaconf import OmegaConf
 
 from megasamplers import ResumableLoader, SamplerConfigError, build_dataloader, build_sampler
+from megasamplers.integrations.lightning import SamplerCheckpoint
 from megasamplers.integrations.nemo import MegatronDataSampler
 from tests.support import training
 from tests.support.processes import run_ranks
@@ -34,6 +36,8 @@ class Model(training.Model):
         sampler = self.trainer.strategy.data_sampler
         step = MegatronStep(self, dataloader_iter, None, False, step_i=self.global_step)
         step = sampler.on_megatron_step_start(step)
+        sampler.on_megatron_microbatches_start(step)
+        sampler.prev_global_batch_size = sampler.current_global_batch_size  # As NeMo's end of a step does.
         loss = torch.stack([self.loss(next(dataloader_iter)[0]) for _ in range(step.num_microbatches)]).mean()
         assert sampler.compute_consumed_samples(step.step_i + 1 - sampler.init_global_step) == self.delivered()
         return loss
@@ -143,3 +147,73 @@ def test_a_sampler_that_disagrees_with_megatron_is_refused(sampler, message):
             fit({}, loader=training.Case(sampler=sampler).loader())
 
     on_ranks(1, refuse)
+
+
+def fit_with(data, size=1, trainer={"max_steps": 7}, **options):  # noqa: B006
+    def main():
+        model, strategy = Model(training.Case()), Strategy(cluster_environment=training.ForkedRanks())
+        made = training.Case(trainer, accumulate=1).make_trainer([], strategy=strategy, **options)
+        made.fit(model, datamodule=data)
+        return training.result_of(model, made)
+
+    return on_ranks(size, main)
+
+
+def test_a_fine_tuning_module_doesnt_replace_it():
+    class FineTuning(Data):
+        def setup(self, stage):
+            self.data_sampler = nl.MegatronDataSampler(4, 2, 8, dataloader_type="batch")
+
+    shuffled = MegatronDataSampler(4, 2, 8, sampler={"name": "shuffled"})
+    assert fit_with(FineTuning(shuffled)).seen == on_ranks(1, lambda: fit({"sampler": "shuffled"})).seen
+
+    data = FineTuning(ours := MegatronDataSampler(4, 2, 8))
+    data.trainer = training.pl.Trainer(**training.QUIET)
+    data.setup("fit")
+    assert data.data_sampler is ours and ours.dataloader_type == "batch"
+    data.trainer = None  # The user's own assignments hold.
+    data.setup("fit")
+    assert type(data.data_sampler) is nl.MegatronDataSampler
+    assert not hasattr(training.pl.LightningDataModule(), "data_sampler")
+
+
+def test_io_dump_records_it_and_the_callback(tmp_path, monkeypatch):
+    monkeypatch.setattr(nl.Trainer, "_io_dump_yaml", lambda *_, **__: {})  # That part needs NeMo-Run, for the model.
+    data_sampler = MegatronDataSampler(4, 2, 8, sampler=OmegaConf.create({"name": "shuffled", "seed": 3}))
+    strategy, callbacks = nl.MegatronStrategy(data_sampler=data_sampler), [SamplerCheckpoint(strict=False)]
+    nl.Trainer(accelerator="cpu", strategy=strategy, callbacks=callbacks, logger=False).io_dump(tmp_path, [])
+    loaded = nl.io.load(tmp_path)
+    ours = loaded.strategy.data_sampler
+    assert (type(ours), ours.global_batch_size, ours.sampler) == (MegatronDataSampler, 8, dict(data_sampler.sampler))
+    assert not loaded.callbacks[0]._strict
+
+
+def test_use_distributed_sampler_may_stay_on():
+    data = Data(MegatronDataSampler(4, 2, 8), training.Case().loader())
+    assert fit_with(data, 2, use_distributed_sampler=True).seen == fit_with(data).seen
+
+
+def test_an_evaluation_loader_without_a_mode_is_padded():
+    class Tester(Model):
+        def test_step(self, batch, batch_idx):
+            self.seen.setdefault(1, []).extend(batch["index"][~batch["is_padding"]].tolist())
+
+    def main():
+        model, strategy = Tester(training.Case()), Strategy(cluster_environment=training.ForkedRanks())
+        strategy.data_sampler = MegatronDataSampler(4, 2, 8)
+        trainer = training.Case().make_trainer([], strategy=strategy)
+        trainer.test(model, torch.utils.data.DataLoader(training.Rows(5)), verbose=False)
+        return training.result_of(model, trainer).seen
+
+    assert on_ranks(2, main) == {1: [0, 1, 2, 3, 4]}
+
+
+@pytest.mark.parametrize(("limit", "epochs"), [(3, [0, 0, 0, 1, 1, 1]), (1.0, [0, 0, 0, 0, 1, 1]), (0.5, [0, 0, 1, 1])])
+def test_a_ramp_up_goes_on_and_limit_train_batches_is_in_steps(limit, epochs):
+    class PreTraining(Data):
+        def reconfigure_limit_batches(self):  # As NeMo's does.
+            given, batches = self.trainer.limit_train_batches, num_microbatches_calculator.get_num_microbatches()
+            self.trainer.limit_train_batches = given * batches if isinstance(given, int) else int(22 * given)
+
+    data = PreTraining(MegatronDataSampler(4, 2, 8, [2, 2, 6], sampler="shuffled"))
+    assert list(fit_with(data, trainer={"max_epochs": 2}, limit_train_batches=limit).epochs.values()) == epochs

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 import torch
+from hydra import compose, initialize
+from omegaconf import OmegaConf
 
 from megasamplers import (
     EvaluationSampler,
@@ -154,7 +156,7 @@ def test_mistakes_in_the_model_are_refused(n):
     with pytest.raises(SamplerConfigError, match="Did you mean seed"):
         n.Model({"train_ds": {"sampler": {"name": "shuffled", "sead": 1}}, **SIZES})
     with pytest.raises(SamplerConfigError, match="Set accumulate_grad_batches=4"):
-        n.fit(CONFIGS["deferred"], accumulate=1)
+        n.fit(CONFIGS["deferred"], accumulate=2)
     with pytest.raises(SamplerConfigError, match="ModelPT hides"):
         type("Backwards", (n.ModelPT, n.SamplerDataMixin), {})({})
     forgetful = type("Forgetful", (n.Model,), {"configure_callbacks": lambda self: []})
@@ -166,3 +168,34 @@ def test_a_missing_nemo_names_the_extra():
     code = "import sys; sys.modules['nemo'] = None; import megasamplers.integrations.nemo"
     error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     assert "ImportError: megasamplers.integrations.nemo needs" in error and '".[nemo]"' in error
+
+
+def test_the_models_values_win_over_the_defaults_of_hydras_group_but_not_over_what_is_set(n):
+    def loaders(*overrides, **cfg):
+        with initialize(version_base="1.3"):
+            sampler = OmegaConf.to_container(compose(overrides=["+sampler=shuffled", *overrides]).sampler)
+        model = n.Model({"train_ds": {"sampler": sampler}, "validation_ds": {}, **cfg})
+        both = model.train_dataloader(), model.val_dataloader()
+        return [(loader.batch_sampler.micro_batch_size, loader.num_workers) for loader in both]
+
+    assert loaders(micro_batch_size=4, num_workers=1) == [(4, 1), (4, 1)]
+    assert loaders("sampler.micro_batch_size=1", "sampler.num_workers=0", micro_batch_size=4, num_workers=1)[0] == (
+        1,
+        0,
+    )
+    assert loaders() == [(1, 0), (1, 0)]
+
+
+def test_a_fine_tuning_config_is_read_and_resumes_with_dropout_and_no_edit(n, tmp_path_factory, monkeypatch):
+    def loss(model, batch):
+        return n.training.Model.loss(model, batch | {"x": torch.nn.functional.dropout(batch["x"])})
+
+    monkeypatch.setattr(n.Model, "loss", loss)
+    data = {"train_ds": {"size": 12, "shuffle": True, **SIZES}, "validation_ds": {"micro_batch_size": 5}}
+    cfg, folder = {"data": data, "micro_batch_seed": 1}, tmp_path_factory.mktemp("run")
+    model = n.Model(cfg, trainer := n.trainer_for(accumulate=1))
+    trainer.fit(model)
+    assert model.seen[1] == ShuffledOrder(12).take(range(8)).tolist()
+    assert (len(model.val_dataloader()), model.cfg.get("train_ds")) == (1, None)
+    forked(1, lambda: n.fit(cfg, folder, crash_after=2, accumulate=1))
+    n.training.check_same(n.training.result_of(model, trainer), forked(2, lambda: n.fit(cfg, folder, accumulate=1)), 2)

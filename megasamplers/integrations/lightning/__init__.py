@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from megasamplers._values import flag
+from megasamplers._values import flag, optional_whole
 from megasamplers.errors import SamplerConfigError
-from megasamplers.integrations.lightning.loop import splits_by_rank, take_over_checkpoint, watch_loaders
+from megasamplers.integrations.lightning import loop
 from megasamplers.integrations.lightning.run import Run
 from megasamplers.integrations.lightning.saved import Saved, read_older, read_own
-from megasamplers.integrations.lightning.setup import check_ranks
+from megasamplers.integrations.lightning.setup import check_ranks, derived_accumulation
 from megasamplers.loading.loader import ResumableLoader
+from megasamplers.ranks import mesh_finders
 from megasamplers.sampling.sampler import cursor_of
 
 try:
@@ -40,12 +43,23 @@ class SamplerCheckpoint(_Callback):
     """Makes a Trainer whose `train_dataloader()` is a ResumableLoader resume exactly, on any number of processes.
 
     Every checkpoint gets the sampler's state at the last optimizer step, and `consumed_samples` is logged. Settings
-    with which the optimizer's steps would not be the sampler's are refused. With `strict=False`, a resume takes the
-    position alone, as `load_state_dict` does.
+    with which the optimizer's steps would not be the sampler's are refused. `accumulate_grad_batches`, if it is left
+    at 1, follows from the sampler, and the sampler's ranks from the strategy's device mesh.
+
+    Args:
+        strict: With False, a resume takes the position alone, as `load_state_dict` does.
+        micro_batch_seed: Seeds each micro-batch with this and its position, so that dropout resumes too, on any number
+            of processes with the same micro-batch size.
+
+    Example::
+
+        Trainer(callbacks=[SamplerCheckpoint()], use_distributed_sampler=False).fit(model, ckpt_path="last")
     """
 
-    def __init__(self, *, strict: bool = True) -> None:
+    def __init__(self, *, strict: bool = True, micro_batch_seed: int | None = None) -> None:
         self._strict = flag("strict", strict)
+        self._seed = optional_whole("micro_batch_seed", micro_batch_seed, 0, 2**64)
+        self._undo: list[Callable[[], None]] = []  # What has been changed in the Trainer and in this process.
         self._saved = Saved()
         self._run: Run | None = None
 
@@ -67,35 +81,55 @@ class SamplerCheckpoint(_Callback):
         self._end_run(trainer)
         state = checkpoint["callbacks"].get(self.state_key)
         own = read_own(state) if state else None
-        loader_states = take_over_checkpoint(checkpoint, own.place.epoch if own and own.place else None)
+        loader_states = loop.take_over_checkpoint(checkpoint, own.place.epoch if own and own.place else None)
         self._saved = own or read_older(checkpoint, loader_states, trainer.ckpt_path)
-        watch_loaders(trainer, self._move_early)
+        loop.watch_loaders(trainer, partial(self._meet_loader, trainer))
 
-    def _move_early(self, loader: Any) -> None:
-        """A sampler at 0 has no len() if the early sizes of its ramp-up are too small for today's ranks."""
-        if isinstance(loader, ResumableLoader) and not cursor_of(loader.batch_sampler, planned=False).endless:
-            try:
-                len(loader)
-            except SamplerConfigError:
-                self._saved.move(loader.batch_sampler, self._strict)
-
-    # Training
+    # Before training
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if (mesh := loop.mesh_of(trainer)) is not None:
+            mesh_finders.append(finder := lambda: mesh)
+            self._undo.append(partial(mesh_finders.remove, finder))
         if stage != "fit":
             return
         if not trainer.global_step:  # This may be another Trainer than last time.
             self._saved = Saved()
-        # NeMo 2's strategies throw Lightning's DistributedSampler away again.
-        if splits_by_rank(trainer) and not hasattr(trainer.strategy, "data_sampler"):
+        if hasattr(trainer.strategy, "data_sampler"):  # NeMo 2 throws Lightning's DistributedSampler away again.
+            loop.stop_splitting_by_rank(trainer)
+        elif loop.splits_by_rank(trainer):
             raise SamplerConfigError(
                 "use_distributed_sampler=True would split the data by rank a second time.\n"
                 "Set Trainer(use_distributed_sampler=False)."
             )
+        # The loader may be asked for before a checkpoint is read: by a scheduler's set-up, or by DeepSpeed's.
+        loop.watch_loaders(trainer, partial(self._meet_loader, trainer))
+        self._undo.append(loop.watch_deepspeed(trainer, partial(self._derive_accumulation, trainer)))
+
+    def _meet_loader(self, trainer: Any, loader: Any) -> None:
+        if not (trainer.training and isinstance(loader, ResumableLoader)):
+            return
+        self._derive_accumulation(trainer, loader)
+        cursor = cursor_of(loader.batch_sampler)
+        try:
+            cursor.next_pass()
+        except SamplerConfigError:  # At 0 it has no len() if the early sizes of its ramp-up are too small for today.
+            if self._saved.has_position:
+                self._saved.move(loader.batch_sampler, self._strict)
+            elif trainer.strategy.restore_checkpoint_after_setup:  # If no checkpoint comes, training starts at 0.
+                self._saved, loader.consumed_samples = Saved(count=0), cursor.plan.steps.stages[-1][0]
+
+    def _derive_accumulation(self, trainer: Any, loader: Any) -> None:
+        if (needed := derived_accumulation(trainer, loader)) > 1:
+            trainer.accumulate_grad_batches = needed
+            self._undo.append(partial(setattr, trainer, "accumulate_grad_batches", 1))
+
+    # Training
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._end_run(trainer)
-        self._run = Run(trainer, self._saved, self._strict)
+        self._derive_accumulation(trainer, trainer.train_dataloader)
+        self._run = Run(trainer, self._saved, self._strict, self._seed)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if self._run:
@@ -112,13 +146,18 @@ class SamplerCheckpoint(_Callback):
             self._run.check_epoch_end()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._end_run(trainer)
+        self._leave(trainer)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._leave(trainer)
+
+    def _leave(self, trainer: Any) -> None:
         self._end_run(trainer)
+        while self._undo:
+            self._undo.pop()()
 
     def _end_run(self, trainer: Any) -> None:
-        watch_loaders(trainer, None)
+        loop.watch_loaders(trainer, None)
         if self._run:
             self._saved, self._run = self._run.close(), None
 

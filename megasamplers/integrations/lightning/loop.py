@@ -7,6 +7,7 @@ is used. To Lightning a resumed epoch is a new one, whose counters are moved for
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -41,6 +42,37 @@ def splits_by_rank(trainer: Any) -> bool:
     return all(
         _find(trainer, f"_accelerator_connector.{name}") for name in ("use_distributed_sampler", "is_distributed")
     )
+
+
+def stop_splitting_by_rank(trainer: Any) -> None:
+    _find(trainer, "_accelerator_connector").use_distributed_sampler = False
+
+
+def mesh_of(trainer: Any) -> Any:
+    """The strategy's DeviceMesh, or None. The public property raises if there is none yet."""
+    return getattr(trainer.strategy, "_device_mesh", None)
+
+
+def takes_iterator(trainer: Any) -> bool:
+    """Whether `training_step` loads its own batches. Under NeMo 2's MegatronStrategy its signature doesn't say so."""
+    if (fetcher := _find(trainer, "fit_loop._data_fetcher")) is not None:
+        return hasattr(fetcher, "_batch_idx")
+    parameters = inspect.signature(trainer.lightning_module.training_step).parameters
+    return "dataloader_iter" in parameters or hasattr(trainer.strategy, "data_sampler")
+
+
+def watch_deepspeed(trainer: Any, then: Callable[[Any], None]) -> Callable[[], Any]:
+    """Calls back with the training loader just before DeepSpeed copies the accumulation. The result ends that."""
+    strategy, source = trainer.strategy, _find(trainer, "fit_loop._data_source")
+    if strategy.handles_gradient_accumulation and (original := getattr(strategy, "_format_config", None)):
+
+        def format_config() -> None:
+            if source.is_defined():
+                then(source.dataloader())
+            original()
+
+        strategy._format_config = format_config
+    return functools.partial(vars(strategy).pop, "_format_config", None)
 
 
 def take_over_checkpoint(checkpoint: dict[str, Any], epoch: int | None) -> list[Any]:
@@ -120,7 +152,7 @@ class FitLoop:
     @property
     def hands_out_iterator(self) -> bool:
         """Whether `training_step` takes `dataloader_iter`, and so loads as many batches as it likes."""
-        return hasattr(self._fit._data_fetcher, "_batch_idx")
+        return takes_iterator(self._trainer)
 
     @property
     def has_prefetched(self) -> bool:

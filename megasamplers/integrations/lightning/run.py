@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import copy
-import itertools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from megasamplers.errors import SamplerConfigError
 from megasamplers.integrations.lightning.loop import FitLoop
 from megasamplers.integrations.lightning.saved import AFTER_EPOCH, AFTER_STEP, Saved
 from megasamplers.integrations.lightning.setup import accumulation_error, epoch_lengths, training_loader
+from megasamplers.integrations.seeding import seed_micro_batch
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.sampler import cursor_of
 
@@ -27,8 +28,8 @@ class _Step(NamedTuple):
 class Run:
     """One call of `Trainer.fit`. Before each step, it sets Lightning's counters from the sampler's plan."""
 
-    def __init__(self, trainer: Any, saved: Saved, strict: bool) -> None:
-        self._trainer, self._loop, self._strict = trainer, FitLoop(trainer), strict
+    def __init__(self, trainer: Any, saved: Saved, strict: bool, seed: int | None) -> None:
+        self._trainer, self._loop, self._strict, self._seed = trainer, FitLoop(trainer), strict, seed
         self.loader = training_loader(trainer)
         sampler = self.loader.batch_sampler
         if self._loop.has_prefetched and (read_from := cursor_of(sampler).last_pass):
@@ -98,11 +99,22 @@ class Run:
     def _before_epoch(self) -> None:
         if self._loop.has_prefetched:
             self._seek(self._position)
-        self._loop.read_from(itertools.chain.from_iterable(itertools.repeat(self.loader)))
+        self._loop.read_from(self._batches())
         self._begin_step()
         if "step_end" in self._place.owed:
             self._loop.finish_step(validate="validation" in self._place.owed)
             self.paid(*AFTER_STEP)
+
+    def _batches(self) -> Iterator[Any]:
+        """Pass after pass. Seeding here also covers batch hooks, and a `training_step` that takes an iterator."""
+        sampler, start, number = self.loader.batch_sampler, -1, 0
+        while True:
+            for batch in self.loader:
+                if self._seed is not None:
+                    before, start = start, cursor_of(sampler).plan.steps.floor(sampler.consumed_samples - 1)
+                    number = number + 1 if start == before else 0
+                    seed_micro_batch(self._seed, sampler, start, number)
+                yield batch
 
     def _begin_step(self) -> None:
         start, place, plan = self.position, self._place, cursor_of(self.loader.batch_sampler).plan

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from megasamplers.errors import SamplerConfigError
+from megasamplers.integrations.lightning.loop import takes_iterator
 from megasamplers.loading.loader import ResumableLoader
 from megasamplers.ranks import find_ranks
 from megasamplers.sampling.plan import Plan
@@ -51,6 +52,14 @@ def _is_left_over(plan: Plan, start: int) -> bool:
     steps = getattr(plan.steps, "in_batches", plan.steps)  # A token budget's sizes count batches.
     begin, end = (steps.after(plan.steps.count(position)) for position in (start, plan.pass_stop(start)))
     return end - begin < steps.size_at(begin - 1)
+
+
+def derived_accumulation(trainer: Any, loader: Any) -> int:
+    """What to put in place of `accumulate_grad_batches=1`. It is 1 if the user has set it, or the model accumulates."""
+    left_to_us = trainer.accumulate_grad_batches == 1 and trainer.lightning_module.automatic_optimization
+    if not left_to_us or not isinstance(loader, ResumableLoader) or takes_iterator(trainer):
+        return 1
+    return cursor_of(loader.batch_sampler).plan.batches_in_step()
 
 
 def training_loader(trainer: Any) -> ResumableLoader:

@@ -11,8 +11,8 @@ from typing import Any
 from omegaconf import OmegaConf, open_dict
 
 from megasamplers.config import build_dataloader
+from megasamplers.config.nemo import loader_settings, setting, split_node
 from megasamplers.errors import SamplerConfigError
-from megasamplers.integrations.nemo.config import loader_settings
 from megasamplers.loading.loader import ResumableLoader
 
 try:
@@ -40,6 +40,7 @@ class SamplerDataMixin(abc.ABC):
 
     cfg: Any
     _trainer: Any
+    _own_callback: SamplerCheckpoint | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Not in __init_subclass__, which ModelPT doesn't pass on.
@@ -69,30 +70,38 @@ class SamplerDataMixin(abc.ABC):
         config = config if OmegaConf.is_config(config) else OmegaConf.create(config)
         settings = loader_settings(self.cfg, config, training=split == "train")
         dataset = self.build_dataset(config, split)
-        if config is not self.cfg.get("data"):
+        if self.cfg.get("train_ds") is not None or config is not split_node(self.cfg, split):
             self._update_dataset_config(split, config)  # type: ignore[attr-defined]
         if dataset is None:
             return None
         return build_dataloader(dataset, settings, collate_fn=getattr(dataset, "collate_fn", None))
 
     def setup(self, stage: str | None = None) -> None:
-        """Megatron-style configs have one `data` node and no `train_ds`, and ModelPT sets up nothing from that."""
+        """Megatron-style configs keep their splits in a `data` node, and ModelPT sets up nothing from that."""
         super().setup(stage)  # type: ignore[misc]
-        data = self.cfg.get("data")
-        if not isinstance(data, Mapping) or self.cfg.get("train_ds") is not None:
+        if self.cfg.get("train_ds") is not None:
             return
         if stage == "fit" and self._train_dl is None:
-            self.setup_training_data(data)
+            self.setup_training_data(split_node(self.cfg, "train"))
         if stage in ("fit", "validate") and self._validation_dl in (None, []):
-            self.setup_validation_data(data)
+            self.setup_validation_data(split_node(self.cfg, "validation"))
         if stage == "test" and self._test_dl in (None, []):
-            self.setup_test_data(data)
+            self.setup_test_data(split_node(self.cfg, "test"))
 
     def configure_callbacks(self) -> list[Any]:
         others = super().configure_callbacks()  # type: ignore[misc]
         others = list(others) if isinstance(others, list | tuple) else [others] if others else []
         present = any(isinstance(each, SamplerCheckpoint) for each in [*others, *self._trainer.callbacks])
-        return others if present else [*others, SamplerCheckpoint()]
+        seed = setting(self.cfg, split_node(self.cfg, "train") or {}, "micro_batch_seed")
+        if present and seed is not None and not any(each is self._own_callback for each in self._trainer.callbacks):
+            raise SamplerConfigError(
+                f"The config has micro_batch_seed={seed}, but the Trainer has a SamplerCheckpoint already.\n"
+                "Give micro_batch_seed to that callback, and remove it from the config."
+            )
+        if present:
+            return others
+        self._own_callback = SamplerCheckpoint(micro_batch_seed=seed)
+        return [*others, self._own_callback]
 
     def train_dataloader(self) -> Any:
         fitting = self._trainer is not None and self._trainer.state.fn == "fit"

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from megasamplers.compat.nemo2 import add_megatron_sampler
 from megasamplers.config import build_dataloader
+from megasamplers.config.nemo import loader_settings, sampler_node
 from megasamplers.errors import SamplerConfigError
 from megasamplers.integrations.lightning import SamplerCheckpoint, run_of, saved_by
-from megasamplers.integrations.nemo.config import loader_settings
+from megasamplers.integrations.lightning.loop import stop_splitting_by_rank
+from megasamplers.integrations.nemo.data_modules import KeptDataSampler, limit_in_whole_steps
 from megasamplers.loading.loader import ResumableLoader
 from megasamplers.sampling.sampler import Sampler, cursor_of
 
 try:
+    from lightning.pytorch import LightningDataModule
     from megatron.core.num_microbatches_calculator import update_num_microbatches
+    from nemo.lightning.io.mixin import IOMixin, track_io
     from nemo.lightning.pytorch.plugins import MegatronDataSampler as _NeMoDataSampler
 except ImportError as error:
     raise ImportError(
@@ -24,9 +29,11 @@ except ImportError as error:
 
 _OPTIONS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "collate_fn", "worker_init_fn")
 _MODES = {"sanity_check": "validation", "validate": "validation", "test": "test", "predict": "predict"}
+_NEMOS = inspect.signature(_NeMoDataSampler.__init__)
+_SAMPLER = inspect.Parameter("sampler", inspect.Parameter.KEYWORD_ONLY, default=None)
 
 
-class MegatronDataSampler(_NeMoDataSampler):
+class MegatronDataSampler(_NeMoDataSampler, IOMixin):
     """NeMo's plug-in with NeMo's arguments, whose training loader is a ResumableLoader with its state in checkpoints.
 
     A loader that already has one of this package's samplers keeps it. Any other gets the one that `sampler` describes,
@@ -37,9 +44,19 @@ class MegatronDataSampler(_NeMoDataSampler):
         super().__init__(*args, **kwargs)
         self.sampler = sampler
         self._callback = SamplerCheckpoint()
+        self._has_own_order = sampler is not None or "dataloader_type" in _NEMOS.bind(self, *args, **kwargs).arguments
+
+    # NeMo records a run's arguments by name, for io_dump.
+    __init__.__signature__ = _NEMOS.replace(parameters=[*_NEMOS.parameters.values(), _SAMPLER])  # type: ignore[attr-defined]
+
+    def io_transform_args(self, init_fn: Any, *args: Any, sampler: Any = None, **kwargs: Any) -> dict[str, Any]:
+        plain = None if sampler is None else sampler_node(sampler)  # NeMo can't record a DictConfig.
+        return super().io_transform_args(init_fn, *args, sampler=plain, **kwargs)
 
     def connect(self, trainer: Any) -> None:
         super().connect(trainer)
+        stop_splitting_by_rank(trainer)  # NeMo throws the DistributedSampler away, but Lightning can't add it to ours.
+        self._given_limit = trainer.limit_train_batches  # The data module changes it next.
         present = [each for each in trainer.callbacks if isinstance(each, SamplerCheckpoint)]
         self._callback = present[0] if present else SamplerCheckpoint()
         if not present:
@@ -49,13 +66,17 @@ class MegatronDataSampler(_NeMoDataSampler):
         stage = self.trainer.state.stage if hasattr(self, "trainer") else None
         mode = getattr(dataloader, "mode", None) or _MODES.get(stage.value if stage else "", "train")
         has_ours = isinstance(dataloader.batch_sampler, Sampler)
+        options = {name: getattr(dataloader, name) for name in _OPTIONS}
+        if mode in ("test", "predict") and not (has_ours or hasattr(dataloader, "mode")) and not self._takes_steps:
+            # NeMo's sampler would leave a rank with an empty batch, and the others waiting for it.
+            config = {"micro_batch_size": self.micro_batch_size, "global_batch_size": self.global_batch_size}
+            return build_dataloader(dataloader.dataset, config, name="evaluation", **options)
         if mode != "train":
             sizes = self.micro_batch_size, self.global_batch_size
             kind = {"dataloader_type": self.dataloader_type, "dataloader_mode": mode, "drop_last": mode == "validation"}
             return (
                 dataloader if has_ours else add_megatron_sampler(dataloader, *sizes, rank=None, world_size=None, **kind)
             )
-        options = {name: getattr(dataloader, name) for name in _OPTIONS}
         if isinstance(dataloader, ResumableLoader):
             loader = dataloader
         elif has_ours:
@@ -63,7 +84,14 @@ class MegatronDataSampler(_NeMoDataSampler):
         else:
             loader = self._training_loader(dataloader.dataset, options, consumed_samples or self.init_consumed_samples)
         self._check_shape(loader.batch_sampler)
+        if hasattr(self, "trainer"):
+            batches = cursor_of(loader.batch_sampler).plan.batches_in_step()
+            self.trainer.limit_train_batches = limit_in_whole_steps(self.trainer, self._given_limit, batches)
         return loader
+
+    @property
+    def _takes_steps(self) -> bool:
+        return self.dataloader_type == "batch"
 
     def _training_loader(self, dataset: Any, options: dict[str, Any], count: int) -> ResumableLoader:
         settings = loader_settings({}, vars(self), training=True)
@@ -74,7 +102,7 @@ class MegatronDataSampler(_NeMoDataSampler):
     def _check_shape(self, sampler: Any) -> None:
         """NeMo hands these two settings to Megatron's schedule, whatever the batches are like."""
         whole_steps = cursor_of(sampler).plan.layout.whole_steps
-        if sampler.micro_batch_size != self.micro_batch_size or whole_steps != (self.dataloader_type == "batch"):
+        if sampler.micro_batch_size != self.micro_batch_size or whole_steps != self._takes_steps:
             raise SamplerConfigError(
                 f"The data sampler has micro_batch_size={self.micro_batch_size} and dataloader_type="
                 f"{self.dataloader_type}, but the loader's {type(sampler).__name__} has micro_batch_size="
@@ -104,3 +132,23 @@ class MegatronDataSampler(_NeMoDataSampler):
                     "global_batch_size and rampup_batch_size."
                 )
         return super().on_megatron_step_start(step)
+
+    def on_megatron_microbatches_start(self, step: Any) -> None:
+        """NeMo's stops the run whenever a ramp-up changes the size, because its own loader can't follow."""
+
+
+def _keeps(old: Any, new: Any) -> bool:
+    """NeMo's own doesn't replace ours, which takes its `dataloader_type` unless it was given an order."""
+    keeps = isinstance(old, MegatronDataSampler) and type(new) is _NeMoDataSampler
+    if keeps and not old._has_own_order:  # noqa: SLF001
+        old.dataloader_type = new.dataloader_type
+    return keeps
+
+
+def _both_arguments(_: Any, init_fn: Any, **kwargs: Any) -> dict[str, Any]:
+    """When NeMo loads a record with one value, it takes that for a file's name."""
+    return {"strict": True, "micro_batch_seed": None} | kwargs
+
+
+LightningDataModule.data_sampler = KeptDataSampler(_keeps)  # type: ignore[attr-defined]
+track_io(SamplerCheckpoint).io_transform_args = _both_arguments  # Or else it is pickled, and NeMo won't load that.

@@ -15,26 +15,51 @@ _LOADER_KEYS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_fac
 _TRAINING_KEYS = ("global_batch_size", "rampup_batch_size", *ORIGINALS)
 
 
-def loader_settings(model: Mapping[str, Any], split: Mapping[str, Any], training: bool) -> dict[str, Any]:
-    """A `sampler` node wins over NeMo's keys, and `split` over the model's `data` node, and that over the model."""
-    data = model.get("data")
-    nodes = [split, data if isinstance(data, Mapping) else {}, model]
-    for_training = _sampler_node(_first("sampler", nodes))
+def split_node(model: Mapping[str, Any], split: str) -> Any:
+    """The config of "train", "validation" or "test": a node of the model or of its `data`, or else `data` itself."""
+    data = _data_node(model)
+    for holder in (model, data):
+        if holder.get("train_ds") is not None:
+            return holder.get(f"{split}_ds")
+    return data if data is model.get("data") else None
+
+
+def setting(model: Mapping[str, Any], split: Mapping[str, Any], key: str) -> Any:
+    return _first(key, [split, _data_node(model), model])
+
+
+def _data_node(model: Mapping[str, Any]) -> Mapping[str, Any]:
+    return data if isinstance(data := model.get("data"), Mapping) else {}
+
+
+def loader_settings(
+    model: Mapping[str, Any], split: Mapping[str, Any], training: bool, overrides: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """A `sampler` node wins over NeMo's keys, and `split` over the model's `data` node, and that over the model.
+
+    `overrides` win over the `sampler` node of training.
+    """
+    data = _data_node(model)
+    nodes = [split, data, model]
+    for_training = flat_settings(sampler_node(_first("sampler", nodes)), overrides or {})
     if training:
         settings = for_training
         if not {"name", "dataloader_type"} & {*settings}:
             settings = _named_by_nemo(split, _first("dataloader_type", nodes)) | settings
-        inherited = {key: _first(key, nodes) for key in _TRAINING_KEYS}
+        keys = ORIGINALS if settings.get("step_batch_size_schedule") else _TRAINING_KEYS
+        inherited = {key: _first(key, nodes) for key in keys if key not in settings}
     else:
         # Evaluation takes the training's micro-batch size, but neither its order nor its global batch size.
         own = {} if split is data else split
-        settings = _sampler_node(own.get("sampler"))
+        settings = sampler_node(own.get("sampler"))
         if not {"name", "dataloader_type"} & {*settings}:
             settings["name"] = "evaluation"
         inherited = {"global_batch_size": own.get("global_batch_size")}
-        train_ds = model.get("train_ds") or {}
-        nodes += [for_training, _sampler_node(train_ds.get("sampler")), {"micro_batch_size": _micro(train_ds)}]
-    inherited["micro_batch_size"] = _micro(split) if _micro(split) is not None else _first("micro_batch_size", nodes)
+        train_ds = model.get("train_ds") or data.get("train_ds") or {}
+        nodes += [for_training, sampler_node(train_ds.get("sampler")), {"micro_batch_size": _micro(train_ds)}]
+        inherited["default_micro_batch_size"] = _first("default_micro_batch_size", nodes)
+    if "micro_batch_size" not in settings:
+        inherited["micro_batch_size"] = _first("micro_batch_size", [{"micro_batch_size": _micro(split)}, *nodes])
     accepted = keys_of(name_in(settings))
     inherited = {key: value for key, value in inherited.items() if key in accepted}
     return inherited | {key: _first(key, nodes[:3]) for key in _LOADER_KEYS} | settings
@@ -49,7 +74,7 @@ def _micro(split: Mapping[str, Any]) -> Any:
     return _first("micro_batch_size", [split, {"micro_batch_size": split.get("batch_size")}])
 
 
-def _sampler_node(node: Any) -> dict[str, Any]:
+def sampler_node(node: Any) -> dict[str, Any]:
     if isinstance(node, str):
         return {"name": node}
     if node is not None and not isinstance(node, Mapping):
