@@ -15,7 +15,7 @@ MODULES = [
     "megasamplers",
     *(f"megasamplers.compat.{name}" for name in ("bridge", "cerebras", "fairseq", "megatron_lm", "nemo2")),
     *(f"megasamplers.integrations.{name}" for name in ("accelerate", "lightning", "megatron", "nemo")),
-    *(f"megasamplers.integrations.{name}" for name in ("checkpoint",)),
+    *(f"megasamplers.integrations.{name}" for name in ("checkpoint", "transformers")),
 ]
 
 

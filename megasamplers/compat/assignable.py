@@ -5,12 +5,12 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from megasamplers._values import MAX_GLOBAL_BATCH, flag, optional_whole, whole
 from megasamplers.compat.own_loop import batches_from_own_loop
 from megasamplers.errors import SamplerConfigError, StateMismatchError
-from megasamplers.loading.frameworks import StatefulPass
+from megasamplers.loading.frameworks import StatefulPass, batch_size_for_deepspeed
 from megasamplers.orders import Order
 from megasamplers.orders.packed import PackedOrder
 from megasamplers.ranks import Ranks
@@ -62,6 +62,11 @@ class Assignable(Sampler):
         if name in self._settings and self._cursor.plan:
             self._edited = True
             self._cursor.end_pass()
+
+    if not TYPE_CHECKING:  # Type checkers would accept any attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            return (name == "batch_size" and batch_size_for_deepspeed(self)) or super().__getattribute__(name)
 
     def _start(self, count: int, rank: int | None, size: int | None, group: Any) -> None:
         self._started = True

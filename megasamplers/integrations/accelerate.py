@@ -9,13 +9,16 @@ from typing import Any
 
 from megasamplers._values import shown
 from megasamplers.errors import SamplerConfigError
+from megasamplers.loading.frameworks import rows_in_batch
 from megasamplers.loading.global_batch import GlobalBatch
 from megasamplers.loading.loader import ResumableLoader
+from megasamplers.ranks import find_ranks, mesh_finders
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.sampler import cursor_of
 
 try:
-    from accelerate import Accelerator
+    from accelerate import Accelerator, PartialState
+    from accelerate.state import AcceleratorState
     from accelerate.utils import send_to_device
 except ImportError as error:
     raise ImportError(
@@ -35,19 +38,18 @@ def prepare(accelerator: Accelerator, loader: ResumableLoader) -> ResumableLoade
         raise SamplerConfigError(f"loader={shown(loader)} must be a ResumableLoader. build_dataloader makes one.")
     loader = loader.source if isinstance(loader, _PreparedLoader) else loader
     sampler = loader.batch_sampler
-    _check_ranks(accelerator, sampler)
-    plan = cursor_of(sampler).plan
-    if cursor_of(sampler, planned=False).from_zero and sampler.global_batch_size and plan.batches_in_step(0) > 1:
+    check_ranks(sampler, *data_parallel_place(accelerator))
+    cursor = cursor_of(sampler)
+    if cursor.from_zero and sampler.global_batch_size and cursor.plan.batches_in_step(0) > 1:
         warnings.warn(
             f"With global_batch_size={sampler.global_batch_size}, padding can reach beyond the last batch, where "
             "gather_for_metrics doesn't drop it. Leave global_batch_size out, or drop the rows marked is_padding.",
             stacklevel=2,
         )
     # An evaluation has no position to save, and a resumed run may well have other evaluation sets.
-    if not cursor_of(sampler, planned=False).from_zero and not any(
-        known is loader for known in accelerator._custom_objects
-    ):
+    if not cursor.from_zero and not any(known is loader for known in accelerator._custom_objects):
         accelerator.register_for_checkpointing(loader)
+        _tell_deepspeed(accelerator, rows_in_batch(sampler))
     vars(loader)["_is_accelerate_prepared"] = True  # accelerator.prepare passes over what has this mark.
     return _PreparedLoader(accelerator, loader)
 
@@ -56,7 +58,7 @@ class _PreparedLoader(ResumableLoader):
     """A view of a loader. They share the sampler, and so the position."""
 
     def __init__(self, accelerator: Accelerator, source: ResumableLoader) -> None:
-        vars(self).update(vars(source))
+        vars(self).update(vars(source), batch_size=rows_in_batch(source.batch_sampler))
         self._accelerator, self.source = accelerator, source
         self.end_of_dataloader, self.remainder = False, -1  # Accelerate reads these from its active loader.
 
@@ -114,23 +116,41 @@ class _PreparedLoader(ResumableLoader):
         return send_to_device(batch, accelerator.device, non_blocking=accelerator.non_blocking)
 
 
-def _check_ranks(accelerator: Accelerator, sampler: Any) -> None:
-    peers = getattr(getattr(accelerator, "parallelism_config", None), "non_data_parallel_size", 1)
-    size = accelerator.num_processes // peers
-    rank = accelerator.process_index if peers == 1 else sampler.data_parallel_rank
+def _mesh() -> Any:
+    return AcceleratorState._shared_state.get("device_mesh")
+
+
+mesh_finders.append(_mesh)
+
+
+def data_parallel_place(accelerator: Accelerator, peers: int = 1) -> tuple[int, int]:
+    """This process's data-parallel rank, and their number. Without a mesh, `peers` neighbours share each rank."""
+    if _mesh() is not None:
+        return find_ranks(None, None)[:2]
+    peers = max(peers, getattr(getattr(accelerator, "parallelism_config", None), "non_data_parallel_size", 1))
+    return accelerator.process_index // peers, accelerator.num_processes // peers
+
+
+def check_ranks(sampler: Any, rank: int, size: int) -> None:
     if (sampler.data_parallel_rank, sampler.data_parallel_size) != (rank, size):
-        remedy = "Leave both as None" if peers == 1 else "Give the sampler the data-parallel group as group="
         raise SamplerConfigError(
             f"The sampler has data_parallel_rank={sampler.data_parallel_rank} and data_parallel_size="
-            f"{sampler.data_parallel_size}, but this is process {accelerator.process_index} of an Accelerator with "
-            f"{size} data-parallel ranks.\n{remedy}, and build the loader after the Accelerator."
+            f"{sampler.data_parallel_size}, but this is process {PartialState().process_index} of an Accelerator with "
+            f"{size} data-parallel ranks, where it has rank {rank}.\nLeave both as None, and build the loader after "
+            "the Accelerator. If that has no device mesh, give the sampler the data-parallel group as group=."
         )
+
+
+def _tell_deepspeed(accelerator: Accelerator, rows: int) -> None:
+    """Accelerate would take the micro-batch size from a loader that it prepares together with the model."""
+    plugin, key = getattr(accelerator.state, "deepspeed_plugin", None), "train_micro_batch_size_per_gpu"
+    if plugin is not None and plugin.deepspeed_config.get(key, "auto") == "auto":
+        plugin.deepspeed_config[key] = rows
 
 
 def _real_rows(plan: Plan, start: int, stop: int) -> int:
     """How many leading rows of the gathered batch `[start, stop)` to keep. To Accelerate, 0 means all."""
-    if (
-        plan.epoch_end != "padded" or plan.layout.name != "contiguous"
-    ):  # Strided padding doesn't come last once it is gathered.
+    # In other layouts, padding doesn't come last once it is gathered.
+    if plan.epoch_end != "padded" or plan.layout.name != "contiguous":
         return 0
     return int((plan.order.take(range(start, stop)) >= 0).sum())

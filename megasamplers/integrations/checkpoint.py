@@ -43,9 +43,8 @@ class LoaderState:
 
     def state_dict(self) -> dict[str, Any]:
         """The loader's state as bytes."""
-        torch.save(
-            self.loader.state_dict(), buffer := io.BytesIO()
-        )  # Not JSON: a dispatched loader's may have tensors.
+        buffer = io.BytesIO()
+        torch.save(self.loader.state_dict(), buffer)  # Not JSON: a dispatched loader's may have tensors.
         return {"bytes": buffer.getvalue()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

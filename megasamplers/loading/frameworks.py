@@ -1,8 +1,10 @@
-"""What a loader and its sampler must do to get along with Lightning, Accelerate and torchdata, which probe them."""
+"""What a loader and its sampler must do to get along with the frameworks that probe them."""
 
 from __future__ import annotations
 
 import contextlib
+import sys
+import warnings
 from collections.abc import Callable, Generator, Iterator
 from itertools import chain
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 from megasamplers._values import flag, shown
 from megasamplers.errors import SamplerConfigError
 from megasamplers.sampling.cursor import Cursor
+from megasamplers.sampling.sampler import cursor_of
 
 # Lightning passes these, at values that mean nothing, when it copies a loader.
 _NEUTRAL = {"batch_size": [1], "shuffle": [None, False], "sampler": [None], "drop_last": [False], "in_order": [True]}
@@ -40,6 +43,55 @@ def answer_probe(loader: Any, name: str) -> None:
             "accelerator.prepare would split this loader's batches among the ranks a second time.\n"
             "Use megasamplers.integrations.accelerate.prepare(accelerator, loader)."
         )
+
+
+# The next three answer one caller in particular, which has no other way of making itself known. Each is called from
+# the method that the framework has called, so the framework's frame is two up.
+
+
+def warn_plain_trainer() -> None:
+    """Hugging Face's Trainer asks for a loader's length first of all. With the mixin, it never sees the loader."""
+    if sys._getframe(2).f_globals.get("__name__") == "transformers.trainer_utils":
+        warnings.warn(
+            "A plain Trainer ends early with this loader, resumes at the wrong samples, and evaluates on padding. It "
+            "needs the mixin: class MyTrainer(SamplerTrainerMixin, Trainer), from "
+            "megasamplers.integrations.transformers.",
+            stacklevel=3,
+        )
+
+
+def batch_size_for_deepspeed(sampler: Any) -> int | None:
+    """Lightning's DeepSpeed strategy reads `batch_size`, but the rest of Lightning rebuilds a sampler that has one."""
+    caller = sys._getframe(2)
+    names = [caller.f_globals.get("__name__"), *(cls.__name__ for cls in type(caller.f_locals.get("self")).__mro__)]
+    return rows_in_batch(sampler) if "deepspeed" in str(names).lower() else None
+
+
+def rows_in_batch(sampler: Any) -> int:
+    """DeepSpeed wants one number, for its throughput figures. A token budget has none, and says 1."""
+    layout, steps = (plan := cursor_of(sampler).plan).layout, plan.steps
+    return steps.stages[-1][1] // layout.data_parallel_size if layout.whole_steps else layout.micro_batch_size
+
+
+def shaped_as_saved(state: dict[str, Any]) -> dict[str, Any]:
+    """`torch.distributed.checkpoint.load` reads only the keys that it is shown, so it is shown those that it saved."""
+    caller = sys._getframe(2)
+    if caller.f_globals.get("__name__") != "torch.distributed.checkpoint.state_dict_loader":
+        return state
+    try:
+        from torch.distributed.checkpoint._traverse import set_element
+
+        saved = caller.f_locals["storage_reader"].read_metadata().planner_data.values()
+        paths = [path[1:] for path in saved if path[0] == caller.f_locals["key"]]
+    except (ImportError, KeyError, AttributeError, OSError) as error:
+        raise SamplerConfigError(
+            f"The loader's keys in this checkpoint can't be listed ({error!r}).\nWrap the loader in "
+            "megasamplers.integrations.checkpoint.LoaderState, both to save and to load."
+        ) from None
+    shape: dict[str, Any] = {}
+    for path in paths:
+        set_element(shape, path, None)
+    return shape or state
 
 
 class StatefulPass(chain):

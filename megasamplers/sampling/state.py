@@ -89,7 +89,8 @@ def read_plan(state: Mapping[str, Any], live: Order | None = None) -> Plan:
         for key in (key for key in _CHECKSUMS if state.get(key) != due[key]):
             raise StateMismatchError(
                 f"The state is damaged or was edited: its {key} is {shown(state.get(key))}, but its contents give "
-                f"{due[key]}.\nUse another copy of it, or pass strict=False to take its consumed_samples alone."
+                f"{due[key]}.\nUse another copy of it, or pass strict=False to take its consumed_samples alone. "
+                "Under torch.distributed.checkpoint, wrap the loader in integrations.checkpoint.LoaderState."
             )
     return plan
 

@@ -176,3 +176,30 @@ def test_without_accelerate_the_error_names_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "megasamplers.integrations.accelerate", raising=False)
     with pytest.raises(ImportError, match=r"megasamplers\[accelerate\]"):
         importlib.import_module("megasamplers.integrations.accelerate")
+
+
+def test_ranks_come_from_the_accelerators_mesh(on_ranks, monkeypatch):
+    from accelerate import Accelerator, ParallelismConfig
+
+    monkeypatch.setattr(Accelerator, "multi_device", True)  # It allows a mesh on GPUs only.
+
+    def main(_, prepare):
+        return [batch.tolist() for batch in prepare(loader_of("sequential", 8, global_batch_size=4))]
+
+    config = ParallelismConfig(dp_shard_size=2, tp_size=2)
+    assert on_ranks(4, main, parallelism_config=config) == [[[0, 1], [4, 5]]] * 2 + [[[2, 3], [6, 7]]] * 2
+
+
+@pytest.mark.parametrize(("given", "expected"), [("auto", 2), (7, 7)])
+def test_deepspeed_is_told_the_micro_batch_size(on_ranks, monkeypatch, given, expected):
+    """With Accelerate's own plug-in. DeepSpeed itself is not installed."""
+    from accelerate import DeepSpeedPlugin
+    from accelerate.state import AcceleratorState
+
+    def main(_, prepare):
+        key = "train_micro_batch_size_per_gpu"
+        plugin = DeepSpeedPlugin(hf_ds_config={key: given, "zero_optimization": {"stage": 2}})
+        monkeypatch.setattr(AcceleratorState, "deepspeed_plugin", plugin)
+        return prepare(loader_of()).batch_size, plugin.get_value(key)
+
+    assert on_ranks(1, main) == [(2, expected)]

@@ -68,7 +68,7 @@ def test_fsdp2_with_tensor_parallelism_resumes_on_another_mesh(tmp_path):
     torch.testing.assert_close(results[0][1][0], results[0][0][0], rtol=0, atol=1e-10)
 
 
-@pytest.mark.parametrize("wrap", [LoaderState])
+@pytest.mark.parametrize("wrap", [LoaderState, lambda loader: loader], ids=["wrapped", "bare"])
 @pytest.mark.parametrize("edit", [{"data_parallel_size": 4}, {"skip_steps": [5]}, {"global_batch_size": 16}], ids=str)
 def test_a_load_is_load_state_dict_whatever_the_state_has_gained(tmp_path, wrap, edit):
     config = RANDOM | {"data_parallel_rank": 0, "data_parallel_size": 2}

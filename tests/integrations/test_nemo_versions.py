@@ -1,4 +1,4 @@
-"""Runs the tests of both integrations on the frameworks' other versions."""
+"""Runs the tests of the integrations on the frameworks' other versions."""
 
 import os
 import subprocess
@@ -23,13 +23,24 @@ def check_passes(overlay, package, version, *files):
 @pytest.mark.long
 def test_the_newest_lightning_passes_the_same_tests():
     check_passes(
-        "newest", "lightning", "2.6.6", "test_lightning.py", "test_lightning_setups.py", "test_lightning_resume.py"
+        "newest",
+        "lightning",
+        "2.6.6",
+        "test_lightning.py",
+        "test_lightning_setups.py",
+        "test_lightning_resume.py",
+        "test_lightning_hardware.py",
     )
 
 
 @pytest.mark.long
 def test_nemo_2_passes_the_same_tests_and_those_of_its_data_sampler():
     check_passes("nemo2", "nemo_toolkit", "2.7.3", "test_nemo.py", "nemo2_cases.py")
+
+
+@pytest.mark.long
+def test_the_oldest_transformers_passes_the_same_tests():
+    check_passes("oldest-transformers", "transformers", "4.57.1", "test_transformers.py")
 
 
 def test_nemo_3_says_that_the_data_sampler_needs_nemo_2():

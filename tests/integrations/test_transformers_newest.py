@@ -1,0 +1,57 @@
+"""SamplerTrainerMixin with what needs a recent transformers: TRL's SFTTrainer, and tensor parallelism."""
+
+import pytest
+import torch
+
+
+@pytest.fixture(scope="module")
+def f():
+    from tests.support import fine_tuning
+
+    return fine_tuning
+
+
+def test_an_sft_trainer_tokenises_text_and_resumes_on_two_processes(f, tmp_path, monkeypatch):
+    from trl import SFTConfig, SFTTrainer
+
+    monkeypatch.setattr(SFTTrainer, "_send_telemetry", lambda self: None)
+
+    class ResumableSFT(f.SamplerTrainerMixin, SFTTrainer):
+        pass
+
+    def main(checkpoint=None):
+        args = f.arguments(tmp_path, SFTConfig, max_length=6, num_train_epochs=2, gradient_checkpointing=False)
+        model, text = f.model(vocab_size=len(f.TOKENIZER), n_embd=4), f.text(14).remove_columns("input_ids")
+        trainer = ResumableSFT(model, args, train_dataset=text, processing_class=f.TOKENIZER)
+        return f.result_of(trainer, checkpoint), trainer.evaluate(text.select(range(5)))["eval_loss"]
+
+    unbroken, loss = f.on_ranks(1, main)
+    assert (len(unbroken.steps), unbroken.epoch_ends) == (3, [1, 3])
+    resumed, resumed_loss = f.on_ranks(2, lambda: main(tmp_path / "checkpoint-2"))
+    f.check_same(unbroken, resumed, 2)
+    assert resumed_loss == pytest.approx(loss, abs=1e-5)
+
+
+def test_tensor_parallel_peers_get_the_same_data(f, tmp_path, monkeypatch):
+    from accelerate import Accelerator
+    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers.distributed import DistributedConfig
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    LlamaForCausalLM(LlamaConfig(vocab_size=2 * f.model().config.vocab_size, **sizes)).save_pretrained(tmp_path)
+
+    def main():
+        options = {}
+        if f.ranks() > 1:
+            monkeypatch.setattr(Accelerator, "multi_device", True)  # It allows a mesh on GPUs only.
+            options["distributed_config"] = DistributedConfig(tp_size=2)
+        args = f.arguments(tmp_path, gradient_accumulation_steps=2, max_steps=2, save_strategy="no")
+        trainer = f.Resumable(LlamaForCausalLM.from_pretrained(tmp_path, **options), args, f.pad, f.text(22))
+        recorder = f.Recorder(trainer)
+        trainer.train()
+        return [step.rows for step in recorder.steps.values()], trainer.predict(f.text(5))
+
+    (alone, expected), (together, result) = f.on_ranks(1, main), f.on_ranks(2, main)
+    assert together == [sorted(rows * 2) for rows in alone]
+    assert result.metrics["test_loss"] == pytest.approx(expected.metrics["test_loss"], abs=1e-4)
+    torch.testing.assert_close(result.predictions, expected.predictions, rtol=0, atol=1e-4)
