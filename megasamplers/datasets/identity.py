@@ -10,6 +10,7 @@ from typing import Any
 from megasamplers._values import MAX_DEPTH, shown
 from megasamplers.datasets.megatron.edits import MegatronIdentity, megatron_identity
 from megasamplers.errors import SamplerConfigError, StateMismatchError
+from megasamplers.orders import Order
 from megasamplers.sampling.plan import Plan
 
 
@@ -58,7 +59,7 @@ def warn_if_epochs_are_lost(dataset: Any) -> None:
                 f"{name}.__getitem__ won't be called: the loader asks get_in_epoch. Override that.", stacklevel=3
             )
         return
-    level = [dataset]
+    level = [] if isinstance(getattr(dataset, "order", None), Order) else [dataset]  # That one chooses the epochs.
     for _ in range(MAX_DEPTH):
         level = list({id(part): part for wrapper in level for part in _wrapped_by(wrapper)}.values())
         for hidden in filter(knows_epochs, level):

@@ -95,3 +95,18 @@ def cut_batches(lengths: np.ndarray, max_tokens: int | None, max_sentences: int 
         return twin.cut_batches(lengths, *limits)
     ends = np.empty(len(lengths), np.int64)
     return ends[: native.cut_batches(lengths, ends, *limits)].copy()
+
+
+def cut_group(
+    lengths: np.ndarray, key: int | None, first: int, begin: int, end: int, skip: int, wanted: int
+) -> list[tuple[int, int, int, int]] | None:
+    """See `twin.cut_group`. There may be up to 2,048 lengths."""
+    if not native:
+        return twin.cut_group(lengths, key, first, begin, end, skip, wanted)
+    as_bytes = lengths.astype(np.int32, copy=False).tobytes()  # In a file they are unaligned.
+    return native.cut_group(as_bytes, key is not None, key or 0, first, begin, end, skip, wanted)
+
+
+def place_by_key(keys: np.ndarray, places: np.ndarray, table: np.ndarray, first: int) -> None:
+    """See `twin.place_by_key`."""
+    (native or twin).place_by_key(keys, places, table, first)

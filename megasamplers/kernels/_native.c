@@ -161,6 +161,13 @@ typedef struct {
     uint32_t bits, rows; /* A value is a row below `rows` and a column of `bits` bits. */
 } Grid;
 
+static Grid grid_of(uint64_t size) {
+    Grid grid = {size, 0, 0};
+    while ((size - 1) >> 2 * grid.bits) grid.bits++;
+    grid.rows = (uint32_t)((size - 1) >> grid.bits) + 1;
+    return grid;
+}
+
 INLINE uint32_t scramble(uint32_t half, uint32_t key_low, uint32_t key_high, uint32_t round) {
     uint32_t word = (half ^ (key_low + round * 0x9e3779b9u)) * 0x85ebca6bu;
     word = ((word ^ (word >> 16)) + key_high) * 0x7feb352du;
@@ -226,9 +233,7 @@ static PyObject *feistel(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "O&LO&", out_i64, &values, &size, in_u64, &keys)) return NULL;
     if (size < 1 || size > 1LL << 62 || (keys.length != 1 && keys.length != values.length))
         return refuse("feistel: a size is out of range");
-    Grid grid = {(uint64_t)size, 0, 0};
-    while ((uint64_t)(size - 1) >> 2 * grid.bits) grid.bits++;
-    grid.rows = (uint32_t)((uint64_t)(size - 1) >> grid.bits) + 1;
+    Grid grid = grid_of((uint64_t)size);
     uint64_t *data = values.data, outside = 0;
     Py_BEGIN_ALLOW_THREADS
     /* A value from outside the range could walk its cycle for ever. */
@@ -269,7 +274,81 @@ static PyObject *cut_batches(PyObject *module, PyObject *args) {
     return PyLong_FromLongLong(batches);
 }
 
+/* ---- Rows of tokens ------------------------------------------------------------------------------------------ */
+
+enum { LARGEST_GROUP = 2048 };
+
+/* cut_group(lengths, shuffled, key, first, begin, end, skip, wanted): `lengths` is the bytes of int32 values. This one
+ * keeps the GIL, because it takes a few microseconds. */
+static PyObject *cut_group(PyObject *module, PyObject *args) {
+    const char *bytes;
+    Py_ssize_t size;
+    int shuffled;
+    unsigned long long given_key;
+    long long first, begin, end, skip, wanted;
+    if (!PyArg_ParseTuple(args, "y#pKLLLLL", &bytes, &size, &shuffled, &given_key, &first, &begin, &end, &skip, &wanted))
+        return NULL;
+    if (size < 4 || size % 4 || size > 4 * LARGEST_GROUP || (first | begin | end | skip | wanted) < 0 ||
+        first > 1LL << 62 || begin > 1LL << 62)
+        return refuse("cut_group: a size is out of range");
+    int count = (int)(size / 4);
+    int32_t lengths[LARGEST_GROUP], negative = 0;
+    long long stored[LARGEST_GROUP], at = begin;
+    memcpy(lengths, bytes, (size_t)size);
+    for (int i = 0; i < count; i++) {
+        stored[i] = at;
+        at += lengths[i];
+        negative |= lengths[i];
+    }
+    if (negative < 0 || at != end) Py_RETURN_NONE;
+
+    uint64_t order[TILE], key = given_key;
+    PyObject *pieces = PyList_New(0);
+    for (int done = 0; pieces && wanted && done < count; done += TILE) {
+        int tile = count - done < TILE ? count - done : TILE;
+        for (int i = 0; i < tile; i++) order[i] = (uint64_t)(done + i);
+        if (shuffled) BEST_PERMUTE(grid_of((uint64_t)count), order, tile, &key, 1);
+        for (int i = 0; wanted && i < tile; i++) {
+            long long document = (long long)order[i], left = lengths[document] - skip;
+            if (left <= 0) {
+                skip = -left;
+                continue;
+            }
+            long long taken = left < wanted ? left : wanted;
+            PyObject *piece = Py_BuildValue("LLLL", first + document, skip, skip + taken, stored[document] + skip);
+            int failed = !piece || PyList_Append(pieces, piece) < 0;
+            Py_XDECREF(piece);
+            if (failed) {
+                Py_DECREF(pieces);
+                return NULL;
+            }
+            skip = 0;
+            wanted -= taken;
+        }
+    }
+    return pieces;
+}
+
+/* place_by_key(keys, places, table, first) */
+static PyObject *place_by_key(PyObject *module, PyObject *args) {
+    Array keys, places, table;
+    unsigned int first;
+    if (!PyArg_ParseTuple(args, "O&O&O&I", in_i64, &keys, out_i64, &places, out_u32, &table, &first)) return NULL;
+    const uint64_t *key = keys.data;
+    uint64_t *place = places.data;
+    uint32_t *entries = table.data;
+    Py_ssize_t i = 0;
+    Py_BEGIN_ALLOW_THREADS
+    for (; i < keys.length && key[i] < (uint64_t)places.length && place[key[i]] < (uint64_t)table.length; i++)
+        entries[place[key[i]]++] = first + (uint32_t)i;
+    Py_END_ALLOW_THREADS
+    if (i < keys.length) return refuse("place_by_key: a key or a place is out of range");
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef methods[] = {
+    {"cut_group", cut_group, METH_VARARGS, NULL},
+    {"place_by_key", place_by_key, METH_VARARGS, NULL},
     {"randperm", randperm, METH_VARARGS, NULL},
     {"feistel", feistel, METH_VARARGS, NULL},
     {"cut_batches", cut_batches, METH_VARARGS, NULL},

@@ -72,3 +72,32 @@ def cut_batches(lengths: np.ndarray, max_tokens: int, max_sentences: int, multip
         start += count - count % multiple if count > multiple else max(count, 1)
         ends.append(start)
     return np.array(ends, dtype=np.int64)
+
+
+def cut_group(
+    lengths: np.ndarray, key: int | None, first: int, begin: int, end: int, skip: int, wanted: int
+) -> list[tuple[int, int, int, int]] | None:
+    """Up to `wanted` tokens, after the first `skip`, of documents that are laid end to end in the order of `key`.
+
+    The documents are numbered from `first`, and are stored from offset `begin` to `end`. The result is None if their
+    lengths say otherwise. Each piece is a document, a start and a stop in it, and where that start is stored.
+    """
+    lengths = lengths.astype(np.int64)
+    if lengths.min() < 0 or lengths.sum() != end - begin:
+        return None
+    order = np.arange(len(lengths))
+    order = order if key is None else feistel(order, len(order), np.array([key], np.uint64))
+    order = order[lengths[order] > 0]
+    stops = np.cumsum(lengths[order]) - skip
+    starts = stops - lengths[order]
+    used = (stops > 0) & (starts < wanted)
+    order, inside, stops = order[used], np.maximum(-starts[used], 0), np.minimum(stops, wanted)[used] - starts[used]
+    stored = begin + (np.cumsum(lengths) - lengths)[order] + inside
+    return list(zip((order + first).tolist(), inside.tolist(), stops.tolist(), stored.tolist(), strict=True))
+
+
+def place_by_key(keys: np.ndarray, places: np.ndarray, table: np.ndarray, first: int) -> None:
+    """One piece of a counting sort: `first + i` goes to `table[places[keys[i]]]`, and that place moves on by one."""
+    order, counts = np.argsort(keys, kind="stable"), np.bincount(keys, minlength=len(places))
+    table[(places - np.cumsum(counts) + counts)[keys[order]] + np.arange(len(keys))] = order + first
+    places += counts

@@ -9,11 +9,26 @@ from megasamplers.kernels import twin
 
 # A Feistel network mixes too slowly when its halves have only a few values. Up to this size, sort by a hash.
 _SORTED_UP_TO = 256
+_WORD = 2**64 - 1
 
 
 def derive(keys: np.ndarray | int, labels: np.ndarray | int) -> np.ndarray:
     """An unrelated 64-bit key for each label under each key: SplitMix64's output function, applied twice."""
     return _mix(_mix(np.atleast_1d(np.asarray(keys, np.uint64))) + np.asarray(labels).astype(np.uint64))
+
+
+def derive_one(key: int, *labels: int) -> int:
+    """`derive` with each label in turn, for one key. NumPy would take ten times as long."""
+    for label in labels:
+        key = _mix_one(_mix_one(key) + int(label))
+    return key
+
+
+def _mix_one(word: int) -> int:
+    word = (word + 0x9E3779B97F4A7C15) & _WORD
+    word = (word ^ (word >> 30)) * 0xBF58476D1CE4E5B9 & _WORD
+    word = (word ^ (word >> 27)) * 0x94D049BB133111EB & _WORD
+    return word ^ (word >> 31)
 
 
 def _mix(words: np.ndarray) -> np.ndarray:

@@ -37,6 +37,19 @@ for _ in range(500):
     )
     assert kernels.cut_batches(lengths, *limits).tolist() == twin.cut_batches(lengths, *limits).tolist()
 
+for _ in range(300):
+    lengths = random.integers(-(random.random() < 0.05), random.choice([2, 9, 2**31]), size=random.integers(1, 2049))
+    total, key = int(lengths.sum()), [None, int(random.integers(2**64, dtype=np.uint64))][random.integers(2)]
+    cut = (key, 7, 2**40, 2**40 + total + (random.random() < 0.05), int(random.integers(abs(total) + 1)), int(2 ** random.uniform(0, 42)))
+    assert kernels.cut_group(lengths, *cut) == twin.cut_group(lengths, *cut)
+
+for kernel in (kernels, twin):
+    keys, table = random.integers(50, size=1000), np.zeros(1000, np.uint32)
+    places = np.cumsum(np.bincount(keys)) - np.bincount(keys)
+    for first in (0, 500):
+        kernel.place_by_key(keys[first : first + 500], places, table, first)
+    assert table.tolist() == np.argsort(keys, kind="stable").tolist()
+
 words, numbers, key = np.zeros(625, np.uint32), np.zeros(4, np.int64), np.zeros(1, np.uint64)
 for function, arguments in [
     ("randperm", (words[:4].copy(), words[:9], 0, 1)),
@@ -47,6 +60,10 @@ for function, arguments in [
     ("feistel", (numbers[::2], 5, key)),
     ("feistel", (numbers, 0, key)),
     ("feistel", (numbers, 5, key[:0])),
+    ("cut_group", (bytes(4 * 2049), True, 0, 0, 0, 0, 0, 1)),
+    ("cut_group", (bytes(4), True, 0, 0, 0, 0, -1, 1)),
+    ("place_by_key", (numbers + 4, numbers.copy(), words.copy(), 0)),
+    ("place_by_key", (numbers, numbers + 623, words.copy(), 0)),
     ("cut_batches", (numbers, numbers[:2].copy(), 1, 1, 1)),
     ("cut_batches", (numbers, numbers.copy(), 1, 1, 0)),
 ]:

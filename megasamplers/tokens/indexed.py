@@ -1,0 +1,189 @@
+"""Megatron's .bin/.idx pairs, read in place.
+
+An .idx holds a header, each document's length as int32, each one's byte offset in the .bin as int64, and then tables
+that rows don't need. All is little-endian and unaligned. What Megatron calls a sequence is a document here, as it is to
+GPTDataset.
+"""
+
+from __future__ import annotations
+
+import functools
+import mmap
+import os
+import struct
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from megasamplers._values import shown
+from megasamplers.errors import SamplerConfigError
+from megasamplers.tokens.store import Piece, Store, checked_index
+
+_HEADER = struct.Struct("<9sQBQQ")  # Magic, version, dtype code, documents, and edges between groups of them.
+_MAGIC = b"MMIDIDX\0\0"
+_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8: "<u2"}
+_OPEN_PAIRS = 128  # Each map holds a file descriptor, and a process often may have only 1,024.
+
+
+class IndexedDocuments:
+    """The documents in a pair of files from Megatron's `preprocess_data.py` or `IndexedDatasetBuilder`.
+
+    `len()` counts them, `[i]` gives one's tokens as an array, and `lengths` has all their lengths. The files are mapped
+    when they are needed, and never read whole. It pickles as its path.
+
+    Args:
+        prefix: The path without `.bin` or `.idx`, or the path of either file.
+
+    Raises:
+        SamplerConfigError: If a file is missing, cut short or of another kind. The message names it.
+
+    Example:
+        documents = IndexedDocuments("data/web_text_document")
+        text = tokenizer.decode(documents[0])
+    """
+
+    def __init__(self, prefix: str | os.PathLike[str]) -> None:
+        self.store = IndexedStore(prefix)
+        self.prefix = self.store.name
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.store.lengths()
+
+    def __len__(self) -> int:
+        return self.store.documents
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        # A view would keep the file open for as long as it lives.
+        return self.store.record(checked_index(index, len(self), "document"))["input_ids"].copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.prefix,)
+
+    def __repr__(self) -> str:
+        return f"IndexedDocuments({self.prefix!r}: {len(self):,} documents, {self.store.tokens:,} tokens)"
+
+
+def prefix_of(path: str) -> str:
+    """People type `a.bin` or `a.idx` for the prefix `a`."""
+    return path[:-4] if path.endswith((".bin", ".idx")) and not os.path.exists(f"{path}.idx") else path
+
+
+class _File(NamedTuple):
+    path: str
+    size: int
+    version: tuple[int, int]  # So that a file that was written anew isn't served from the old one's map.
+
+
+class IndexedStore(Store):
+    def __init__(self, prefix: str | os.PathLike[str]) -> None:
+        if not isinstance(prefix, str | os.PathLike) or "\0" in str(prefix):
+            raise SamplerConfigError(f"prefix={shown(prefix)} must be the path of a .bin/.idx pair.")
+        self.name = os.path.abspath(prefix_of(os.path.expanduser(prefix)))
+        self._index, self._data = _found(f"{self.name}.idx"), _found(f"{self.name}.bin")
+        with _opened(self._index) as file:
+            header = file.read(_HEADER.size)
+            if len(header) < _HEADER.size or not header.startswith(_MAGIC):
+                raise self.damaged("it doesn't begin as an index of Megatron's does")
+            _, version, code, self.documents, edges = _HEADER.unpack(header)
+            if version != 1 or code not in _DTYPES:
+                raise self.damaged(f"it has version {version} and dtype code {code}, and only 1 and 1 to 8 are known")
+            if self._index.size < (needed := _HEADER.size + 12 * self.documents + 8 * edges):
+                raise self.damaged(f"it has {self._index.size:,} bytes, but its header needs {needed:,}")
+            self._dtype, end = np.dtype(_DTYPES[code]), 0
+            if self.documents:
+                (length,) = struct.unpack("<i", self._read_lengths(file, self.documents - 1, 1))
+                end = self._read_start(file, self.documents - 1) + length * self._dtype.itemsize
+                if length < 0 or end < 0 or end % self._dtype.itemsize or self._read_start(file, 0):
+                    raise self.damaged("its lengths and offsets don't describe documents that lie end to end")
+        self.tokens = end // self._dtype.itemsize
+        if self._data.size != end:
+            problem = f"{self._data.path} has {self._data.size:,} bytes, but {self._index.path} describes {end:,}."
+            if self._data.size < end:
+                raise SamplerConfigError(f"{problem}\nOne is cut short or damaged. Copy or make the pair again.")
+            warnings.warn(f"{problem} Check that the two belong together.", stacklevel=3)
+
+    def damaged(self, reason: str) -> SamplerConfigError:
+        return SamplerConfigError(f"{self._index.path} is damaged: {reason}.\nCopy or make the pair again.")
+
+    def _arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return _mapped(self._index, self._data, self.documents, self._dtype)
+
+    def lengths(self) -> np.ndarray:
+        return self._arrays()[0]
+
+    def starts(self) -> tuple[np.ndarray, int]:
+        return self._arrays()[1], self._dtype.itemsize
+
+    def offset_unmapped(self, document: int) -> int:
+        if document in (0, self.documents):
+            return self.tokens if document else 0
+        with _opened(self._index) as file:
+            return self._read_start(file, document) // self._dtype.itemsize
+
+    def read(self, pieces: list[Piece]) -> np.ndarray:
+        tokens = self._arrays()[2]
+        parts = [tokens[offset : offset + stop - start] for _, start, stop, offset in pieces]
+        return np.concatenate(parts, dtype=np.int64, casting="unsafe")
+
+    def record(self, document: int) -> Mapping[str, Any]:
+        lengths, _, tokens = self._arrays()
+        start, stop = self.offset(document), self.offset(document + 1)
+        if not 0 <= start <= stop <= self.tokens or stop - start != lengths[document]:
+            raise self.damaged(f"the length and the offsets of document {document} disagree")
+        return {"input_ids": tokens[start:stop]}
+
+    def samples(self, firsts: list[int], lengths: int, tokens: int) -> Iterator[np.ndarray]:
+        # Not from the maps: a fault reads far more than it is asked for, and most sources needn't be mapped yet.
+        with _opened(self._index) as index, _opened(self._data) as data:
+            yield np.frombuffer(b"".join(self._read_lengths(index, first, lengths) for first in firsts), "<i4")
+            starts, size = [self._read_start(index, first) for first in firsts], self._dtype.itemsize
+            end = self.tokens * size
+            if any(not 0 <= start <= end or start % size for start in starts):
+                raise self.damaged("an offset lies outside the tokens")
+            parts = [os.pread(data.fileno(), min(tokens * size, end - start), start) for start in starts]
+            yield np.frombuffer(b"".join(parts), self._dtype)
+
+    def _read_lengths(self, file: Any, first: int, count: int) -> bytes:
+        return os.pread(file.fileno(), 4 * min(count, self.documents - first), _HEADER.size + 4 * first)
+
+    def _read_start(self, file: Any, document: int) -> int:
+        return struct.unpack("<q", os.pread(file.fileno(), 8, _HEADER.size + 4 * self.documents + 8 * document))[0]
+
+
+def _found(path: str) -> _File:
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        raise SamplerConfigError(
+            f"Can't read {path}: {error.strerror}.\nGive the path that a .bin and an .idx file share, such as "
+            "data/web_text_document."
+        ) from None
+    return _File(path, status.st_size, (status.st_ino, status.st_mtime_ns))
+
+
+def _opened(file: _File) -> Any:
+    try:
+        opened = open(file.path, "rb", buffering=0)  # noqa: SIM115  The caller closes it.
+    except OSError as error:
+        raise SamplerConfigError(f"Can't read {file.path}: {error.strerror}.") from None
+    if os.fstat(opened.fileno()).st_size != file.size:
+        opened.close()
+        raise SamplerConfigError(f"{file.path} has changed since it was first read. Restart from the last checkpoint.")
+    return opened
+
+
+@functools.lru_cache(_OPEN_PAIRS)
+def _mapped(index: _File, data: _File, documents: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Lengths, byte offsets and tokens. A map closes when it has left this cache and its last array has gone."""
+    maps: list[Any] = []
+    for file in (index, data):
+        with _opened(file) as opened:
+            maps.append(mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) if file.size else b"")
+    return (
+        np.frombuffer(maps[0], "<i4", documents, _HEADER.size),
+        np.frombuffer(maps[0], "<i8", documents, _HEADER.size + 4 * documents),
+        np.frombuffer(maps[1], dtype, data.size // dtype.itemsize),
+    )
