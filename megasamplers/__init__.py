@@ -19,6 +19,11 @@ _HOMES = {
     "samplers": ["PretrainingSampler", "EvaluationSampler", "TokenBudgetSampler"],
     "datasets.seeded": ["RandomSeedDataset"],
     "datasets.synthetic": ["SyntheticDataset"],
+    "tokens.indexed": ["IndexedDocuments"],
+    "tokens.chunked": ["ChunkedDataset"],
+    "tokens.packed": ["PackedDataset"],
+    "tokens.corpus": ["Corpus"],
+    "tokens.ordered": ["OrderedDataset"],
     "loading.loader": ["ResumableLoader"],
     "loading.dispatch": ["DispatchLoader"],
     "compat.nemo": [
@@ -79,3 +84,8 @@ if TYPE_CHECKING:  # The same names, for type checkers and editors.
     from megasamplers.samplers import PretrainingSampler as PretrainingSampler
     from megasamplers.samplers import TokenBudgetSampler as TokenBudgetSampler
     from megasamplers.sampling.schedule import BatchSchedule as BatchSchedule
+    from megasamplers.tokens.chunked import ChunkedDataset as ChunkedDataset
+    from megasamplers.tokens.corpus import Corpus as Corpus
+    from megasamplers.tokens.indexed import IndexedDocuments as IndexedDocuments
+    from megasamplers.tokens.ordered import OrderedDataset as OrderedDataset
+    from megasamplers.tokens.packed import PackedDataset as PackedDataset

@@ -7,7 +7,7 @@ import numbers
 import re
 import reprlib
 import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
@@ -27,6 +27,15 @@ def shown(value: Any) -> str:
     if isinstance(value, int) and value.bit_length() > 128:
         return f"<a number of {value.bit_length()} bits>"
     return repr(value) if isinstance(value, str) and len(value) < 200 else reprlib.repr(value)
+
+
+def differences(saved: Any, current: Any, name: str = "the fingerprint") -> Iterator[str]:
+    """What differs between two fingerprints, in words."""
+    if isinstance(saved, dict) and isinstance(current, dict):
+        for key in saved | current:
+            yield from differences(saved.get(key), current.get(key), key)
+    elif saved != current:
+        yield f"{name} was {shown(saved)}, and is {shown(current)} now"
 
 
 def number(name: str, value: Any) -> Decimal:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from megasamplers._values import choice, shown, whole
@@ -11,6 +12,7 @@ from megasamplers.orders import Order, SequentialOrder
 from megasamplers.orders.base import spec_of
 from megasamplers.orders.fitted import fitted
 from megasamplers.orders.packed import PackedOrder
+from megasamplers.sampling.costs import Costs, Lengths, row_sizes_of
 from megasamplers.sampling.cursor import Start
 from megasamplers.sampling.layout import LAYOUTS, Layout
 from megasamplers.sampling.schedule import BatchSchedule
@@ -21,7 +23,8 @@ from megasamplers.sampling.steps import ceil_div
 class PretrainingSampler(AssignableSizes):
     """Yields this rank's micro-batches of `order`, in whole steps. It is a DataLoader's `batch_sampler`.
 
-    `layout` is "contiguous" or "strided". The default is strided for NVIDIA's two shuffles and otherwise contiguous.
+    `layout` is "contiguous", "strided", "mixed" or "balanced". The default is strided for NVIDIA's two shuffles and
+    otherwise contiguous. "balanced" goes by `lengths`, or else the loader's dataset, and the model's `hidden_size`.
     The `original_*` sizes number the steps before a bare count. They have no effect on the order.
 
     >>> list(PretrainingSampler(SequentialOrder(10), micro_batch_size=2, data_parallel_rank=1, data_parallel_size=2))
@@ -46,6 +49,8 @@ class PretrainingSampler(AssignableSizes):
         original_global_batch_size: BatchSchedule | int | None = None,
         skip_steps: Any = None,
         skip_samples: Any = None,
+        lengths: Any = None,
+        hidden_size: int = 4096,
     ) -> None:
         if not isinstance(order, Order) or order.pads:
             raise SamplerConfigError(f"order={shown(order)} must be an order, such as ShuffledOrder(total_samples).")
@@ -55,11 +60,19 @@ class PretrainingSampler(AssignableSizes):
         self.micro_batch_size = whole("micro_batch_size", micro_batch_size, 1)
         self.global_batch_size = global_batch_size
         self._set_originals(original_data_parallel_size, original_micro_batch_size, original_global_batch_size)
-        self._skips = Skips(skip_steps, skip_samples)
+        self._skips, self._hidden_size = Skips(skip_steps, skip_samples), whole("hidden_size", hidden_size, 0, 2**24)
+        if lengths is not None:
+            self._costs = Costs(Lengths(lengths, order.total_samples), self._hidden_size)
         self._start(consumed_samples, data_parallel_rank, data_parallel_size, group)
 
     def _order_for(self, layout: Layout, count: int) -> Order:
         return self._order
+
+    def _attach(self, dataset: Any, identity: Any) -> None:
+        super()._attach(dataset, identity)
+        if not self._costs and (self._layout == "balanced" or hasattr(type(dataset), "row_sizes")):
+            self._costs, cursor = Costs(row_sizes_of(dataset), self._hidden_size), self._cursor
+            cursor.move(cursor.count, cursor.plan and replace(cursor.plan, costs=self._costs))
 
 
 class EvaluationSampler(AssignableSizes):
@@ -96,7 +109,10 @@ class EvaluationSampler(AssignableSizes):
 
     def _order_for(self, layout: Layout, count: int) -> Order:
         size, total = self._schedule(layout).size_at(0), self.total_samples
-        return fitted(SequentialOrder(total), total, [(0, ceil_div(total, size) * size)])
+        return fitted(self._unpadded_order(), total, [(0, ceil_div(total, size) * size)])
+
+    def _unpadded_order(self) -> Order:
+        return SequentialOrder(self.total_samples)
 
 
 class TokenBudgetSampler(AssignableBudget):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from megasamplers._values import choice, flag, number, optional_whole, whole
 from megasamplers.config.keys import LOADER_KEYS
-from megasamplers.config.samplers import refuse_stream, sampler_from
+from megasamplers.config.samplers import name_in, refuse_stream, sampler_from
 from megasamplers.config.settings import flat_settings
 from megasamplers.errors import SamplerConfigError
 
@@ -30,7 +30,10 @@ def build_sampler(config: Any, total_samples: Any, **overrides: Any) -> Any:
 
 
 def build_dataloader(dataset: Any, config: Any, **overrides: Any) -> ResumableLoader:
-    """A ResumableLoader over `dataset`, with the sampler and the DataLoader options that `config` gives."""
+    """A ResumableLoader over `dataset`, with the sampler and the DataLoader options that `config` gives.
+
+    With `name: corpus` and a `data_path`, `dataset` is None: the config describes the data too.
+    """
     from megasamplers.loading.calculator import megatron_is_live
     from megasamplers.loading.loader import ResumableLoader
 
@@ -39,9 +42,10 @@ def build_dataloader(dataset: Any, config: Any, **overrides: Any) -> ResumableLo
         return None  # type: ignore[return-value]  # As Megatron's own builder does, for ranks that read no data.
     options = loader_options(settings)
     refuse_stream(dataset, for_loader=True)
-    if not hasattr(dataset, "__getitem__"):
+    if not hasattr(dataset, "__getitem__") and not (dataset is None and name_in(settings) == "corpus"):
         raise SamplerConfigError(f"The dataset is a {type(dataset).__name__}, which can't be indexed.")
-    return ResumableLoader(dataset, sampler_from(settings, dataset), **options)
+    sampler = sampler_from(settings, dataset)
+    return ResumableLoader(getattr(sampler, "corpus", dataset), sampler, **options)
 
 
 def loader_options(settings: dict[str, Any]) -> dict[str, Any]:

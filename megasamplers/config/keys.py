@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from megasamplers.compat import megatron, nemo
 from megasamplers.config.blend import blend_order
+from megasamplers.config.corpus import corpus_sampler
 from megasamplers.orders import Order, ShuffledOrder
 from megasamplers.samplers import EvaluationSampler, PretrainingSampler, TokenBudgetSampler
 
@@ -35,11 +36,18 @@ _TRAINING |= {f"original_{key}_size": (Count, None) for key in ("data_parallel",
 _NVIDIA = _TRAINING | {"drop_last": (bool, True), "pad_samples_to_global_batch_size": (bool, False)}
 _SEED: Keys = {"seed": (int, 0)}
 _SHARDING = _SEED | {"data_sharding": (bool, True), "dataset": (object, None)}
-_SHUFFLED = _TRAINING | _SEED | {"block_size": (Count, 1), "layout": (str, None)}
+_OWN = _TRAINING | _SEED | {"layout": (str, None), "lengths": (Any, None), "hidden_size": (Count, 4096)}
+_SHUFFLED = _OWN | {"block_size": (Count, 1)}
 _BLEND = _SHUFFLED | {"sizes": (Any, None), "weights": (Any, None), "changes": (Any, None), "order": (str, "shuffled")}
 _BUDGET = _ALL | _SEED | {"lengths": (Any, None), "max_tokens": (Count, None), "max_sentences": (Count, None)}
 _BUDGET |= {"required_batch_size_multiple": (Count, 1), "shuffle": (bool, True), "endless": (bool, False)}
 _BUDGET |= {"oversized": (str, "raise"), "evaluation": (bool, False), "batches_per_step": (Count, None)} | _SKIPS
+ROW_KEYS: Keys = {"data_path": (Any, None), "split": (Any, None), "part": (str, None), "packing": (str, "chunk")}
+ROW_KEYS |= {"shuffle": (bool, True), "eod_token": (Count, None), "eod_mask_loss": (bool, False)}
+ROW_KEYS |= dict.fromkeys(["reset_position_ids", "reset_attention_mask", "create_attention_mask"], (bool, False))
+ROW_KEYS |= {"format": (str, "megatron"), "oversized": (str, "raise"), "multiple": (Count, 1), "pad_token": (Count, 0)}
+_CORPUS = _OWN | ROW_KEYS | {"weights": (Any, None), "changes": (Any, None), "temperature": (float, None)}
+_CORPUS |= {"max_epochs": (Any, None), "train_samples": (Count, None)}
 
 NAMES = {
     "sequential": Kind(nemo.MegatronPretrainingSampler, _NVIDIA),
@@ -51,5 +59,6 @@ NAMES = {
     "token_budget": Kind(TokenBudgetSampler, _BUDGET),
     "shuffled": Kind(PretrainingSampler, _SHUFFLED, ShuffledOrder),
     "blend": Kind(PretrainingSampler, _BLEND, blend_order),
+    "corpus": Kind(corpus_sampler, _CORPUS),
 }
 CYCLIC = Kind(megatron.MegatronPretrainingRandomSampler, _TRAINING | _SHARDING)  # What `random` is to Megatron-LM.

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from megasamplers._files import read_text
 from megasamplers._values import listed, shown, suggestion, whole
 from megasamplers.config.blend import is_number
 from megasamplers.errors import SamplerConfigError
@@ -31,6 +30,8 @@ def read_lengths(given: Any, dataset: Any) -> Any:
     columns = getattr(dataset, "column_names", None) or []
     if given in columns:
         return dataset[given][:]
+    from megasamplers._files import read_text  # It imports yaml, which a sampler does without.
+
     path, name = os.path.expanduser(given), f"lengths={shown(str(given))}"
     if not os.path.isfile(path):
         hint = suggestion(str(given), columns)

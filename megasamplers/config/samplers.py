@@ -10,9 +10,11 @@ from typing import Any
 
 from megasamplers._values import choice, flag, shown, suggestion, whole
 from megasamplers.config.blend import sizes_of_concatenation
-from megasamplers.config.keys import CYCLIC, LOADER_KEYS, NAMES, REQUIRED, Keys
+from megasamplers.config.corpus import corpus_in
+from megasamplers.config.keys import CYCLIC, LOADER_KEYS, NAMES, REQUIRED, ROW_KEYS, Keys
 from megasamplers.config.lengths import read_lengths
 from megasamplers.errors import SamplerConfigError
+from megasamplers.sampling.sampler import attach
 from megasamplers.sampling.schedule import BatchSchedule, ramped
 
 _DATALOADER_TYPES = {"single": "sequential", "cyclic": "random", "batch": "batch"}
@@ -36,17 +38,22 @@ def sampler_from(settings: dict[str, Any], data: Any) -> Any:
     values |= _checked_keys(name, kind.keys, settings)
     if (default := values.pop("default_micro_batch_size", None)) is not None:
         values.setdefault("micro_batch_size", default)
+    if name == "corpus":
+        defaults = {key: default for key, (_, default) in ROW_KEYS.items()}
+        data = values["corpus"] = corpus_in(values, data if _is_dataset(data) else None, defaults)
     _fill_from_data(name, values, data)
     _fold_schedule(values)
     if kind.order:
         own = {key: values.pop(key) for key in inspect.signature(kind.order).parameters if key in values}
         values["order"] = _call(name, kind.order, own)
-    total = values.pop("total_samples", None) if name == "token_budget" else None
+    total = values.pop("total_samples", None) if name in ("token_budget", "corpus") else None
     sampler = _call(name, kind.sampler, values)
     if total not in (None, sampler.total_samples):
         raise SamplerConfigError(f"lengths has {sampler.total_samples} entries, but total_samples={total}.")
-    if settings.get("seq_length") is None and settings.get("rampup_batch_size") is None:
+    if name != "corpus" and settings.get("seq_length") is None and settings.get("rampup_batch_size") is None:
         _warn_if_thresholds_are_tokens(values.get("global_batch_size"), sampler.total_samples)
+    if getattr(sampler, "corpus", None) is None and _is_dataset(data) and values.get("layout"):
+        attach(sampler, data, None)  # A balanced layout takes its lengths from the dataset.
     return sampler
 
 
@@ -142,10 +149,11 @@ def _fill_from_data(name: str, values: dict[str, Any], data: Any) -> None:
         values["total_samples"] = totals[0]
     if name == "blend" and hasattr(data, "cumulative_sizes"):
         values["sizes"] = sizes_of_concatenation(data, values.get("sizes"))
-    if name == "token_budget":
-        lengths = values.get("lengths", getattr(data, "lengths", getattr(data, "sizes", None)))
-        if lengths is not None:
-            values["lengths"] = read_lengths(lengths, data)
+    lengths = values.get("lengths")
+    if name == "token_budget" and lengths is None:
+        lengths = getattr(data, "lengths", getattr(data, "sizes", None))
+    if lengths is not None:
+        values["lengths"] = read_lengths(lengths, data)
 
 
 def _fold_schedule(values: dict[str, Any]) -> None:

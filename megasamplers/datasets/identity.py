@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import json
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
-from megasamplers._values import MAX_DEPTH, shown
+from megasamplers._values import MAX_DEPTH, differences
 from megasamplers.datasets.megatron.edits import MegatronIdentity, megatron_identity
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.orders import Order
@@ -30,14 +29,6 @@ class Identity:
                 f"The state was saved over other data: {'; '.join(differences(saved, self.fingerprint))}.\nGoing on "
                 "would repeat and skip tokens. Restore the data, or pass strict=False to take the position alone."
             )
-
-
-def differences(saved: Any, current: Any, name: str = "the fingerprint") -> Iterator[str]:
-    if isinstance(saved, dict) and isinstance(current, dict):
-        for key in saved | current:
-            yield from differences(saved.get(key), current.get(key), key)
-    elif saved != current:
-        yield f"{name} was {shown(saved)}, and is {shown(current)} now"
 
 
 def knows_epochs(dataset: Any) -> bool:

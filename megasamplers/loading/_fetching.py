@@ -10,8 +10,8 @@ from torch.utils.data import Dataset, get_worker_info
 from megasamplers.datasets.identity import knows_epochs
 from megasamplers.datasets.padded import marked, without_loss
 from megasamplers.datasets.seeded import Fetch, fetching
-from megasamplers.sampling.dealer import Batch
-from megasamplers.sampling.plan import Plan
+from megasamplers.sampling.cursor import Pass
+from megasamplers.sampling.sampler import Sampler, batches_of, cursor_of
 
 
 class Request(NamedTuple):
@@ -20,28 +20,44 @@ class Request(NamedTuple):
     epochs: list[int]
     padding: list[bool]
     may_pad: bool  # If any batch can have padding, all get the mark, so that all have the same keys.
+    stamp: tuple[int, int]  # For `Requests.still_wanted`.
 
 
 class Fetched:
     """Opaque to torch, which would otherwise rebuild the batch's containers when it converts or pins the answer."""
 
-    def __init__(self, count: int, batch: Any, padding: list[bool]) -> None:
-        self.count, self.batch, self.padding = count, batch, padding
+    def __init__(self, count: int, batch: Any, padding: list[bool], stamp: tuple[int, int] = (0, 0)) -> None:
+        self.count, self.batch, self.padding, self.stamp = count, batch, padding, stamp
 
     def pin_memory(self) -> Fetched:
         from torch.utils.data._utils.pin_memory import pin_memory
 
-        return Fetched(self.count, pin_memory(self.batch), self.padding)
+        return Fetched(self.count, pin_memory(self.batch), self.padding, self.stamp)
 
 
-def requests(plan: Plan, batches: Iterator[Batch]) -> Iterator[Request]:
-    """Padding is fetched as a real sample."""
-    may_pad = plan.epoch_end == "padded"
-    for count, indices, epochs in batches:
+class Requests(Iterator[Request]):
+    """The requests of one pass. If the plan is amended under some that workers have, it asks for those again."""
+
+    def __init__(self, sampler: Sampler, this: Pass) -> None:
+        self._sampler, self._cursor, self._stop = sampler, cursor_of(sampler), this.stop
+        self._batches, self.attempt = batches_of(sampler, this), 0
+
+    def __next__(self) -> Request:
+        (count, indices, epochs), cursor = next(self._batches), self._cursor
         padding = [index < 0 for index in indices]
-        if True in padding:
-            indices = [plan.filler if index < 0 else index for index in indices]
-        yield Request(count, indices, epochs, padding, may_pad)
+        if True in padding:  # It is fetched as a real sample.
+            indices = [cursor.plan.filler if index < 0 else index for index in indices]
+        stamp = self.attempt, len(cursor.amended)
+        return Request(count, indices, epochs, padding, cursor.plan.epoch_end == "padded", stamp)
+
+    def still_wanted(self, answer: Fetched) -> bool:
+        attempt, amendments = answer.stamp
+        if attempt == self.attempt and min(self._cursor.amended[amendments:], default=answer.count) < answer.count:
+            self.ask_again()
+        return attempt == self.attempt
+
+    def ask_again(self) -> None:
+        self._batches, self.attempt = batches_of(self._sampler, Pass(self._cursor.count, self._stop)), self.attempt + 1
 
 
 class Feed:
@@ -71,7 +87,7 @@ class Fetcher(Dataset[Fetched]):
             raise RuntimeError(f"The dataset raised StopIteration for one of the samples {request.indices}.") from error
         if request.may_pad or any(request.padding):
             batch = marked(batch, request.padding)
-        return Fetched(request.count, batch, request.padding)
+        return Fetched(request.count, batch, request.padding, request.stamp)
 
     def _load(self, request: Request) -> Any:
         indices, epochs, fetch = request.indices, request.epochs, Fetch(request.epochs[-1] if request.epochs else 0)

@@ -210,13 +210,14 @@ class Reader:
         sampler.load_state_dict(state)
         plan, start = cursor_of(sampler).plan, cursor_of(sampler).step_start
         old = read_plan(state, plan.order)
-        if old.layout[:2] == plan.layout[:2] and not old.layout.whole_steps:
+        alike = old.deals_like(plan, start)
+        if alike and old.layout[:2] == plan.layout[:2] and not old.layout.whole_steps:
             return position
         stop = plan.after_batches(start, position.skip, old)
-        if not plan.ends_a_batch(start, stop):
+        if not (alike and plan.ends_a_batch(start, stop)):
             raise StateMismatchError(
                 f"The state was saved inside a step, at sample {stop}, where no batch of this loader ends.\nResume "
-                f"with the earlier micro_batch_size={old.layout.micro_batch_size}, and change it between steps."
+                f"with the earlier sizes (micro_batch_size={old.layout.micro_batch_size}). Change them between steps."
             )
         skip = plan.count_batches(start, stop)
         saved = pickle.dumps(cursor_of(sampler).state(reached=stop))

@@ -91,7 +91,7 @@ class Scatter:
             length = torch.tensor([len(label)], device="cpu")
             for part in (length, torch.frombuffer(bytearray(label), dtype=torch.uint8), *parcel.tensors):
                 if part.numel():
-                    data = _as_bytes(part).to(self._wire())
+                    data = _as_bytes(part).to(wire_of(self._group))
                     sending.append((dist.isend(data, group=self._group, group_dst=rank), data))
         for work, _ in sending:
             work.wait()
@@ -102,15 +102,16 @@ class Scatter:
         return Parcel(pickled, [self._receive_tensor(shape, dtype) for shape, dtype in layouts])
 
     def _receive_tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        tensor = torch.empty(shape, dtype=dtype, device=self._wire())
+        tensor = torch.empty(shape, dtype=dtype, device=wire_of(self._group))
         if tensor.numel():
             dist.recv(_as_bytes(tensor), group=self._group, group_src=0)
         return tensor
 
-    def _wire(self) -> str:
-        """The kind of device that the group's backend sends from, read from a text like "cpu:gloo,cuda:nccl"."""
-        kinds = [entry.partition(":")[0] for entry in dist.get_backend_config(self._group).split(",")]
-        return "cpu" if "cpu" in kinds else kinds[0]
+
+def wire_of(group: dist.ProcessGroup | None) -> str:
+    """The kind of device that a group's backend sends from, read from a text like "cpu:gloo,cuda:nccl"."""
+    kinds = [entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")]
+    return "cpu" if "cpu" in kinds else kinds[0]
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:

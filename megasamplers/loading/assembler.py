@@ -49,7 +49,13 @@ def global_batches(loader: ResumableLoader) -> Generator[GlobalBatch, None, None
         step.append(micro_batch)
         if micro_batch.ends_step:
             batches, paddings, step = [part.batch for part in step], [part.is_padding for part in step], []
-            yield GlobalBatch(batches, cursor.plan.steps.count(cursor.count), cursor.count, paddings)
+            yield GlobalBatch(
+                batches,
+                cursor.plan.steps.count(cursor.count),
+                cursor.count,
+                paddings,
+                cursor.plan.layout.data_parallel_size,
+            )
 
 
 def ending(

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from megasamplers._values import whole
+import torch
+import torch.distributed as dist
+
+from megasamplers._values import shown, whole
+from megasamplers.datasets.padded import IGNORED
+from megasamplers.errors import SamplerConfigError
+from megasamplers.loading._scatter import wire_of
+from megasamplers.ranks import data_parallel_group
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +24,7 @@ class GlobalBatch:
     step: int  # From 1.
     consumed_samples: int  # With this step included.
     is_padding: list[list[bool]]  # For each row of each micro-batch.
+    data_parallel_size: int = 1
 
     @property
     def num_microbatches(self) -> int:
@@ -32,6 +40,38 @@ class GlobalBatch:
         """Megatron's schedules call `next` on what they are given, so this object itself will do."""
         return next(vars(self).setdefault("_cursor", iter(self)))
 
+    def loss_tokens(self, group: Any = None) -> int:
+        """The tokens with a loss in this whole step, on all ranks. Divide each summed loss by it.
+
+        They are counted by `loss_mask`, or else by `labels[..., 1:] != -100`. It is a collective: call it on all ranks.
+
+        Args:
+            group: The data-parallel process group or DeviceMesh, if the sampler was given one.
+        """
+        count = sum(map(_loss_tokens, self.micro_batches))
+        if self.data_parallel_size == 1:
+            return count
+        group = data_parallel_group(group)
+        if (size := 1 if group is None else group.size()) != self.data_parallel_size:
+            raise SamplerConfigError(
+                f"The step is shared by {self.data_parallel_size} ranks, but loss_tokens would add up {size}. Pass the "
+                "data-parallel process group as group=."
+            )
+        total = torch.tensor(count, device=wire_of(group))
+        dist.all_reduce(total, group=group)
+        return int(total)
+
     def iterators(self, model_chunks: int) -> list[Iterator[Any]]:
         """One iterator for each model chunk, as Megatron's interleaved pipeline wants them."""
         return [iter(self) for _ in range(whole("model_chunks", model_chunks, 1, 2**16))]
+
+
+def _loss_tokens(batch: Any) -> int:
+    fields = (
+        batch if isinstance(batch, Mapping) else {key: getattr(batch, key, None) for key in ("loss_mask", "labels")}
+    )
+    if fields.get("loss_mask") is not None:
+        return int(torch.as_tensor(fields["loss_mask"]).count_nonzero())
+    if fields.get("labels") is not None:
+        return int((torch.as_tensor(fields["labels"])[..., 1:] != IGNORED).sum())
+    raise SamplerConfigError(f"loss_tokens needs batches with a loss_mask or labels, but one is {shown(batch)}.")

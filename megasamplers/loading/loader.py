@@ -7,7 +7,6 @@ import hashlib
 import itertools
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, Sized
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,11 +16,14 @@ from megasamplers._values import optional_whole, shown
 from megasamplers.datasets.identity import identity_of, knows_epochs, warn_if_epochs_are_lost
 from megasamplers.errors import SamplerConfigError
 from megasamplers.loading import assembler, frameworks
-from megasamplers.loading._fetching import Feed, Fetched, Fetcher, Request, requests, start_worker
+from megasamplers.loading._fetching import Feed, Fetched, Fetcher, Request, Requests, start_worker
 from megasamplers.loading.calculator import checked_steps
 from megasamplers.loading.global_batch import GlobalBatch
 from megasamplers.sampling.cursor import Pass, Start
-from megasamplers.sampling.sampler import Sampler, batches_of, cursor_of
+from megasamplers.sampling.plan import Plan
+from megasamplers.sampling.sampler import Sampler, attach, cursor_of
+from megasamplers.tokens.corpus import Corpus
+from megasamplers.tokens.formats import collate_packed
 
 _PASSED_ON = (
     "num_workers",
@@ -61,11 +63,12 @@ class ResumableLoader(DataLoader[Any]):
         frameworks.forget_recorded_arguments(self)
         _check_length(dataset, batch_sampler.total_samples)
         warn_if_epochs_are_lost(dataset)
-        cursor, identity = cursor_of(batch_sampler, planned=False), identity_of(dataset)
-        replace(cursor, data=identity).check_data(cursor.plan, cursor.count)  # The sampler may have loaded state.
-        cursor.data = identity
+        if isinstance(dataset, Corpus) and dataset.weights and not hasattr(batch_sampler, "corpus"):
+            warnings.warn("The corpus has weights, which this sampler ignores. Use name: corpus.", stacklevel=2)
+        attach(batch_sampler, dataset, identity_of(dataset))
+        cursor = cursor_of(batch_sampler, planned=False)
         if cursor.plan:
-            assembler.check_no_rank_starves(cursor.plan, cursor.count)
+            self._check_plan(cursor.plan, cursor.count)
         if cursor.start is Start.UNFINISHED_PASS:  # That is for plain loaders, whose workers run the sampler ahead.
             cursor.start = Start.LAST_STEP
         self.is_padding: list[bool] = []
@@ -94,8 +97,8 @@ class ResumableLoader(DataLoader[Any]):
     def __iter__(self) -> Generator[Any, None, None]:  # type: ignore[override]
         cursor = cursor_of(self.batch_sampler)
         this = cursor.next_pass()
-        assembler.check_no_rank_starves(cursor.plan, this.start)
-        yield from cursor.walk(this, self._fetch(requests(cursor.plan, batches_of(self.batch_sampler, this)), this))
+        self._check_plan(cursor.plan, this.start)
+        yield from cursor.walk(this, self._fetch(this))
 
     def global_batches(self, steps: int | None = None, epochs: float | None = None) -> Iterator[GlobalBatch]:
         """One GlobalBatch for each step. A step counts as consumed once it has been yielded.
@@ -121,15 +124,52 @@ class ResumableLoader(DataLoader[Any]):
         """
         return cursor_of(self.batch_sampler).plan.steps_in_epochs(epochs)
 
+    def reweight(self, weights: Mapping[str, float], at_step: int | None = None) -> None:
+        """Changes a corpus's mix until the next change. Each source goes on where it is, and state keeps the change.
+
+        Every rank must call it alike. A running loop goes on. Batches that workers have already read under the old
+        weights are read again, so a change that is far enough ahead costs nothing.
+
+        Args:
+            weights: By name or label. A source that is left out has weight 0.
+            at_step: The first step with these weights. By default, the next to begin.
+
+        Raises:
+            SamplerConfigError: For an unknown source, a step that has passed, or another sampler than `corpus`.
+
+        >>> loader = build_dataloader(Corpus({"web": ["w"], "code": ["c"]}), {"name": "corpus", "micro_batch_size": 2})
+        >>> loader.reweight({"code": 1}, at_step=2)
+        >>> [sorted(next(step)) for step in loader.global_batches(steps=2)]
+        [['c', 'w'], ['c', 'c']]
+        """
+        if not hasattr(self.batch_sampler, "reweight"):
+            raise SamplerConfigError("reweight needs a loader over the training part of a corpus, with name: corpus.")
+        self.batch_sampler.reweight(weights, at_step)
+
     def stop_workers(self) -> None:
         """Lets persistent workers go once no pass needs them. The next pass starts new ones."""
         self._inner = None
 
-    def _fetch(self, wanted: Iterator[Request], this: Pass) -> Iterator[tuple[int, Any]]:
+    def _check_plan(self, plan: Plan, start: int) -> None:
+        assembler.check_no_rank_starves(plan, start)
+        if self.collate_fn is collate_packed and plan.layout.whole_steps and self.batch_sampler.micro_batch_size:
+            raise SamplerConfigError(
+                f"A {type(self.batch_sampler).__name__} has a whole step collated at once, and packed rows can't be "
+                "parted again.\nUse a sampler that yields micro-batches, such as name: shuffled."
+            )
+
+    def _fetch(self, this: Pass) -> Iterator[tuple[int, Any]]:
+        wanted, count = Requests(self.batch_sampler, this), this.start
         try:
-            for fetched in _on_cpu(lambda: self._answers(wanted, this)):
-                self.is_padding = fetched.padding
-                yield fetched.count, fetched.batch
+            while True:
+                attempt = wanted.attempt
+                for fetched in _on_cpu(lambda: self._answers(wanted, this)):
+                    if wanted.still_wanted(fetched):
+                        self.is_padding, count = fetched.padding, fetched.count
+                        yield count, fetched.batch
+                if count == this.stop or attempt == wanted.attempt:
+                    return
+                wanted.ask_again()  # The inner loader had already seen the end of its requests.
         except (Exception, KeyboardInterrupt):
             self.stop_workers()  # One may have died, or its answer may be half read.
             raise

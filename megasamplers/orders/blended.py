@@ -18,7 +18,6 @@ from megasamplers.orders.skipping import SkippingOrder
 
 MAX_SOURCES = 100_000
 _MAX_NESTING = 16  # Keeps the state within its limit of 64 levels.
-_PIECE = 2**13  # Few enough positions for the temporaries to stay in the processor's cache.
 
 
 class BlendedOrder(Order):
@@ -61,10 +60,7 @@ class BlendedOrder(Order):
             raise SamplerConfigError("changes names one position twice. Give each position one list of weights.")
         stages.update(sorted(later.items()))
         self.weights, self.changes = stages[0], tuple(stages.items())[1:]
-        self._starts, self._mixes = list(stages), [Mix(list(stage)) for stage in stages.values()]
-        self._drawn_before = [np.zeros(len(self.orders), np.int64)]
-        for mix, start, stop in zip(self._mixes, self._starts, self._starts[1:], strict=False):
-            self._drawn_before.append(self._drawn_before[-1] + mix.counts(stop - start))
+        self._mix = Mix(list(stages), np.array(list(stages.values()), object), carry=False)
 
     def _per_source(self, name: str, values: Any) -> list[Any]:
         result = listed(name, values)
@@ -86,42 +82,27 @@ class BlendedOrder(Order):
 
     def drawn(self, position: int) -> np.ndarray:
         """How many samples each source gives before `position`."""
-        stage = bisect_right(self._starts, position) - 1
-        return self._drawn_before[stage] + self._mixes[stage].counts(position - self._starts[stage])
+        return self._mix.counts(position)
 
     def source_of(self, index: int) -> int:
         return bisect_right(self.offsets, index) - 1
 
     def indices_at(self, positions: np.ndarray) -> np.ndarray:
-        sources, turns = self._deal(positions)
+        sources, turns = self._mix.deal(positions)
         for which, places in groups(sources):
             turns[places] = self.orders[which].indices_at(turns[places]) + self.offsets[which]
         return turns
 
     def sample_epochs(self, positions: np.ndarray) -> np.ndarray:
-        sources, turns = self._deal(positions)
+        sources, turns = self._mix.deal(positions)
         for which, places in groups(sources):
             turns[places] = self.orders[which].sample_epochs(turns[places])
         return turns
 
-    def _deal(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each position's source, and its position in that source's own order."""
-        sources, turns = np.empty_like(positions), np.empty_like(positions)
-        for start in range(0, len(positions), _PIECE):
-            piece = slice(start, start + _PIECE)
-            for stage, places in groups(np.searchsorted(self._starts, positions[piece], "right") - 1):
-                source, turn = self._mixes[stage].deal(positions[piece][places] - self._starts[stage])
-                sources[piece][places], turns[piece][places] = source, turn + self._drawn_before[stage][source]
-        return sources, turns
-
     def position_of(self, index: int, epoch: int) -> int | None:
         source = self.source_of(index)
         turn = self.orders[source].position_of(index - self.offsets[source], epoch)
-        if turn is None:
-            return None
-        stage = bisect_right(self._drawn_before, turn, key=lambda drawn: int(drawn[source])) - 1
-        position = self._mixes[stage].position_of(source, turn - int(self._drawn_before[stage][source]))
-        return None if position is None else self._starts[stage] + position
+        return None if turn is None else self._mix.position_of(source, turn)
 
     def continuing(self, saved: Order, position: int) -> Order:
         if not isinstance(saved, BlendedOrder):

@@ -8,10 +8,11 @@ from megasamplers._values import shown
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import BlendedOrder, BucketedOrder, Order, RandpermOrder, SequentialOrder, ShuffledOrder
 from megasamplers.orders.base import mismatch, spec_of
+from megasamplers.orders.corpus import CorpusOrder
 from megasamplers.orders.fitted import FittedOrder
 from megasamplers.orders.skipping import SkippingOrder
 
-_SOURCES = (SequentialOrder, BucketedOrder, RandpermOrder, ShuffledOrder, BlendedOrder)
+_SOURCES = (SequentialOrder, BucketedOrder, RandpermOrder, ShuffledOrder, BlendedOrder, CorpusOrder)
 _KINDS: dict[str, Any] = {cls.kind: cls for cls in (*_SOURCES, FittedOrder, SkippingOrder)}
 
 

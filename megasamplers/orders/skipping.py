@@ -37,6 +37,10 @@ class SkippingOrder(Order):
         """Where `position` was before the cuts."""
         return position + self._removed[bisect_right(self._seams, position)]
 
+    def reached(self, position: int) -> int:
+        """How far the uncut order has got. A cut that begins exactly here has touched nothing, and may still change."""
+        return self.uncut(position - 1) + 1 if position else 0
+
     def after_cuts(self, position: int) -> int:
         """How many positions below `position` of the uncut order are left."""
         begun = bisect_right(self.ranges, position, key=lambda cut: cut[0])
@@ -65,8 +69,7 @@ class SkippingOrder(Order):
 
     def continuing(self, saved: Order, position: int) -> Order:
         earlier = SkippingOrder(saved, ())
-        # A cut that begins exactly at `position` has touched nothing yet, so it may still come, go or grow.
-        reached = earlier.uncut(position - 1) + 1 if position else 0
+        reached = earlier.reached(position)
         were, are = ([cut for cut in order.ranges if cut[0] < reached] for order in (earlier, self))
         if were != are:
             raise mismatch(f"the ranges skipped before position {position}", were, are)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Generator, Iterator
+import warnings
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.state import write_state
 
 T = TypeVar("T")
+Counted = TypeVar("Counted", bound=tuple[Any, ...])  # It begins with consumed_samples after it.
 
 
 class Start(enum.Enum):
@@ -41,6 +43,7 @@ class Cursor:
     last_pass: Pass | None = None  # Since the last move.
     running: Pass | None = None
     handed_out: bool = False
+    amended: tuple[int, ...] = ()  # The positions from which the plan has changed since the last move.
     data: Any = None  # The Identity of the dataset, if it has a fingerprint and a loader has said so.
 
     @property
@@ -55,6 +58,23 @@ class Cursor:
     def move(self, count: int, plan: Plan | None = None) -> None:
         """Goes to `count`, and ends any pass."""
         self.count, self.plan, self.running, self.last_pass = count, plan or self.plan, None, None
+        self.amended = ()
+
+    def amend(self, plan: Plan, position: int) -> None:
+        """Changes what comes from `position` on, and lets a running pass go on."""
+        self.plan, self.amended = plan, (*self.amended, position)
+
+    def following(self, this: Pass, source: Callable[[Plan, Pass], Iterator[Counted]]) -> Iterator[Counted]:
+        """The batches of `source`, each from the plan in force when it is asked for."""
+        count, plan = this.start, None
+        while plan is not self.plan:
+            plan = self.plan
+            for batch in source(plan, Pass(plan.steps.floor(count), this.stop)):
+                if batch[0] > count:
+                    count = batch[0]
+                    yield batch
+                    if plan is not self.plan:
+                        break
 
     def end_pass(self) -> None:
         self.running = None
@@ -70,6 +90,8 @@ class Cursor:
     def walk(self, this: Pass, batches: Iterator[tuple[int, T]]) -> Generator[T, None, None]:
         """Hands on the batches of `this`, and counts each as it does, so what a loader has prefetched never counts."""
         self.count, self.running, self.last_pass, self.handed_out = this.start, this, this, True
+        if self.plan.warning:
+            batches = self._with_warning(batches)
         try:
             for self.count, batch in batches:
                 yield batch
@@ -78,6 +100,12 @@ class Cursor:
         finally:
             if self.running is this:
                 self.end_pass()
+
+    def _with_warning(self, batches: Iterator[tuple[int, T]]) -> Iterator[tuple[int, T]]:
+        for count, batch in batches:
+            if self.plan.warning and self.count <= self.plan.warning[0] < count:
+                warnings.warn(self.plan.warning[1], stacklevel=1)
+            yield count, batch
 
     def state(self, position: int | None = None, reached: int = 0) -> dict[str, Any]:
         """The state at `position`, or else after the last complete step."""

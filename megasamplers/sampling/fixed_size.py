@@ -9,6 +9,7 @@ from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import Order
 from megasamplers.orders.base import mismatch
 from megasamplers.orders.saved import continuing
+from megasamplers.sampling.costs import Costs
 from megasamplers.sampling.layout import Layout
 from megasamplers.sampling.plan import Plan, layouts_after
 from megasamplers.sampling.sampler import Sampler
@@ -31,9 +32,14 @@ class FixedSizeSampler(Sampler):
     _original_ranks: int | None = None
     _original_micro_batch_size: int | None = None
     _skips = Skips()
+    _costs: Costs | None = None
 
     def _order_for(self, layout: Layout, count: int) -> Order:
         raise NotImplementedError
+
+    def _order_after(self, layout: Layout, count: int, past: Plan | None) -> Order:
+        """For an order that is built on the saved one."""
+        return self._order_for(layout, count)
 
     def _epoch_end(self) -> str:
         return "full"
@@ -81,10 +87,17 @@ class FixedSizeSampler(Sampler):
         # early sizes of a ramp-up in the past, so those wait for its first pass.
         layout.check_steps(steps, count if count or past else steps.stages[-1][0])
 
-        order = self._skips.cut(self._order_for(layout, count), steps, past.steps if past and count else None)
+        order = self._skips.cut(self._order_after(layout, count, past), steps, past.steps if past and count else None)
         if past and order is not past.order:
             order = continuing(order, past.order, count)
         if self._cursor.plan and order == self._cursor.plan.order:
             order = self._cursor.plan.order  # It may have a permutation in hand.
         layouts = past.layouts if past else ((0, self._original(layout)),)
-        return Plan(order, steps, layouts_after(layouts, count, layout), epoch_end, steps_given=self._size is not None)
+        return Plan(
+            order,
+            steps,
+            layouts_after(layouts, count, layout),
+            epoch_end,
+            steps_given=self._size is not None,
+            costs=self._costs,
+        )

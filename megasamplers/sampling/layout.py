@@ -13,6 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from megasamplers.errors import SamplerConfigError
+from megasamplers.orders.keyed import derive, permute
+from megasamplers.sampling.costs import balance
 from megasamplers.sampling.steps import Steps
 
 
@@ -50,6 +52,7 @@ class Dealing(NamedTuple):
     layout: Layout
     starts: np.ndarray
     size: int
+    costs_at: Callable[[np.ndarray], np.ndarray]  # Of the rows at some positions.
 
 
 def contiguous(seats: np.ndarray, steps: Dealing) -> np.ndarray:
@@ -64,5 +67,25 @@ def strided(seats: np.ndarray, steps: Dealing) -> np.ndarray:
     return seats - inside + row * steps.layout.data_parallel_size + rank
 
 
+def mixed(seats: np.ndarray, steps: Dealing) -> np.ndarray:
+    """Another shuffle in each step. A blend's sources take regular turns, which would tie each rank to some of them."""
+    keys = np.repeat(derive(0, steps.starts), len(seats))
+    return permute(np.tile(seats, len(steps.starts)), steps.size, keys).reshape(-1, len(seats))
+
+
+def balanced(seats: np.ndarray, steps: Dealing) -> np.ndarray:
+    """Rows go where they make the ranks' costs even. A rank's costliest go to different micro-batches."""
+    ranks, places = steps.layout.data_parallel_size, []
+    for costs in steps.costs_at(steps.starts[:, None] + np.arange(steps.size)):
+        by_rank_row_and_round = balance(costs, ranks).reshape(ranks, steps.layout.micro_batch_size, -1)
+        places.append(by_rank_row_and_round.transpose(2, 0, 1).ravel()[seats])
+    return np.array(places)
+
+
 # Each gives the place of every seat: one row if that is the same in all steps, and otherwise a row for each step.
-LAYOUTS: dict[str, Callable[[np.ndarray, Dealing], np.ndarray]] = {"contiguous": contiguous, "strided": strided}
+LAYOUTS: dict[str, Callable[[np.ndarray, Dealing], np.ndarray]] = {
+    "contiguous": contiguous,
+    "strided": strided,
+    "mixed": mixed,
+    "balanced": balanced,
+}

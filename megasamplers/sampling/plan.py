@@ -12,6 +12,7 @@ import numpy as np
 from megasamplers._values import number, whole
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import Order
+from megasamplers.sampling.costs import Costs
 from megasamplers.sampling.layout import LAYOUTS, Dealing, Layout
 from megasamplers.sampling.steps import Steps, ceil_div
 
@@ -33,6 +34,9 @@ class Plan:
     has_past: bool = False  # Whether it holds history that the settings and a count would not give again.
     steps_given: bool = True  # False if no size was given, so that each round counts as a step.
     data: Any = None  # The fingerprint of the data that loaded state was saved over.
+    costs: Costs | None = None  # For a layout that balances them.
+    warning: tuple[int, str] | None = None  # To give when the run goes past that position.
+    has_epochs: bool = True  # False once an epoch has changed its meaning, as when a corpus gets another source.
 
     @property
     def layout(self) -> Layout:
@@ -58,6 +62,10 @@ class Plan:
 
     def steps_in_epochs(self, epochs: Any) -> int:
         """The steps that are complete after that many epochs, which may be a fraction."""
+        if not self.has_epochs:
+            raise SamplerConfigError(
+                f"epochs={epochs} has no meaning now that the run's sources have changed. Count in steps instead."
+            )
         whole_epochs, part = divmod(Fraction(number("epochs", epochs)), 1)
         if whole_epochs < 0:
             raise SamplerConfigError(f"epochs={epochs} is too small. It must be at least 0.")
@@ -104,16 +112,22 @@ class Plan:
             seats = np.add.outer(np.arange(0, size, self.layout.round), share).ravel()
             stride = size if self.layout.whole_steps else self.layout.round  # From one batch's count to the next.
             width, steps, offsets = len(seats) * stride // size, 1, seats[:0]
+            most = ceil_div(_CHUNK, size if self.layout.name == "balanced" else len(seats))  # That one reads all rows.
             while steps := min(steps, (run_stop - position) // size):
                 places = self._places(seats, position, steps, size)
                 if places.ndim > 1 or offsets.size != steps * len(seats):
                     offsets = (np.arange(steps)[:, None] * size + places).reshape(-1, width)
                 yield range(position + stride, position + steps * size + 1, stride), offsets + position
-                position, steps = position + steps * size, min(steps * 16, ceil_div(_CHUNK, len(seats)))
+                position, steps = position + steps * size, min(steps * 16, most)
             if position < run_stop:  # An epoch's short last step.
                 batches = self._places(seats, position, 1, size).reshape(-1, width) + position
                 for batch, begin in zip(batches, range(position, run_stop, stride), strict=False):
                     yield [min(begin + stride, run_stop)], batch[None, batch < run_stop]
+
+    def deals_like(self, other: Plan, start: int) -> bool:
+        """Whether both, some way into the step at `start`, have dealt the same samples if they have dealt as many."""
+        in_order = all(plan.layout.name in ("contiguous", "strided") for plan in (self, other))
+        return in_order or (self.layout, self.steps.size_at(start)) == (other.layout, other.steps.size_at(start))
 
     def seat_of(self, position: int) -> tuple[int, int]:
         """The rank that loads `position`, and in which of its micro-batches of that step."""
@@ -123,7 +137,17 @@ class Plan:
         return seat % self.layout.round // self.layout.micro_batch_size, seat // self.layout.round
 
     def _places(self, seats: np.ndarray, start: int, steps: int, size: int) -> np.ndarray:
-        return LAYOUTS[self.layout.name](seats, Dealing(self.layout, np.arange(steps) * size + start, size))
+        dealing = Dealing(self.layout, np.arange(steps) * size + start, size, self.costs_at)
+        return LAYOUTS[self.layout.name](seats, dealing)
+
+    def costs_at(self, positions: np.ndarray) -> np.ndarray:
+        if self.costs is None:
+            raise SamplerConfigError(
+                "layout=balanced needs each sample's length. Give the sampler lengths, or a dataset that has them. "
+                "Saved state has neither, so a command needs the config too."
+            )
+        indices, epochs = self.order.indices_at(positions.ravel()), self.order.sample_epochs(positions.ravel())
+        return self.costs.of(indices, epochs).reshape(positions.shape)
 
 
 def layouts_after(layouts: Layouts, count: int, layout: Layout) -> Layouts:

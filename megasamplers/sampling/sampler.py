@@ -130,6 +130,13 @@ class Sampler:
 
     # State
 
+    def _attach(self, dataset: Any, identity: Any) -> None:
+        cursor = self._cursor
+        past = replace(cursor, data=identity).check_data(cursor.plan, cursor.count)  # State may have been loaded.
+        if past is not cursor.plan:
+            self._begin_at(self._ranks, cursor.count, past, may_refuse=False)
+        cursor.data = identity
+
     def state_dict(self) -> dict[str, Any]:
         """The last complete step, and what it takes to go on from there on any layout. Equal on all ranks."""
         return self._planned().state()
@@ -157,6 +164,11 @@ class Sampler:
 def cursor_of(sampler: Sampler, planned: bool = True) -> Cursor:
     """A sampler's cursor. Without `planned` this works before the ranks are known, and its plan may then be None."""
     return sampler._planned() if planned else sampler._cursor  # noqa: SLF001
+
+
+def attach(sampler: Sampler, dataset: Any, identity: Any) -> None:
+    """Tells a sampler which dataset it orders, and that dataset's Identity if it has one."""
+    sampler._attach(dataset, identity)  # noqa: SLF001
 
 
 def batches_of(sampler: Sampler, this: Pass) -> Iterator[dealer.Batch]:

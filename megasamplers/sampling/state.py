@@ -113,6 +113,8 @@ def _layout(fields: Any) -> Layout:
     micro_batch_size, size = (whole(name, fields[name], 1, MAX_GLOBAL_BATCH) for name in _LAYOUT_KEYS[:2])
     strided, whole_steps = (flag(name, fields[name]) for name in _LAYOUT_KEYS[2:])
     name = choice("layout", fields.get("name", _FIRST_LAYOUTS[strided]), LAYOUTS)
+    if strided != (name == "strided"):
+        raise SamplerConfigError(f"a layout has the name {name}, but strided={strided}.")
     return Layout(micro_batch_size, size, name, whole_steps)
 
 

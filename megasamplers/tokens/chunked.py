@@ -104,7 +104,9 @@ class ChunkedDataset(Dataset[dict[str, torch.Tensor]]):
             row["position_ids"] -= begins
         if self.create_attention_mask:
             hidden = positions > positions[:, None]
-            row["attention_mask"] = (hidden | (positions < begins[:, None]) if self.reset_attention_mask else hidden)[None]
+            row["attention_mask"] = (hidden | (positions < begins[:, None]) if self.reset_attention_mask else hidden)[
+                None
+            ]
         return {name: torch.from_numpy(values) for name, values in row.items()}
 
     def _document_begins(self, tokens: np.ndarray) -> np.ndarray:
@@ -150,7 +152,10 @@ class ChunkedDataset(Dataset[dict[str, torch.Tensor]]):
         return self._begin + ((self.num_tokens - 1) % self.seq_length if alone and epoch % 2 else 0)
 
     def _pieces(self, index: int, epoch: int) -> list[Piece]:
-        offset, wanted = self._first_token(epoch) + checked_index(index, len(self)) * self.seq_length, self.seq_length + 1
+        offset, wanted = (
+            self._first_token(epoch) + checked_index(index, len(self)) * self.seq_length,
+            self.seq_length + 1,
+        )
         starts, unit = self.store.starts()
         group = bisect_right(starts[self.document_range[0] :: _GROUP], offset * unit, 1, self._groups) - 1
         pieces: list[Piece] = []
@@ -166,7 +171,10 @@ class ChunkedDataset(Dataset[dict[str, torch.Tensor]]):
         first = self.document_range[0] + group * _GROUP
         stop = first + _GROUP if group < self._groups - 1 else self.document_range[1]
         begin, end, pieces = self.store.offset(first), self.store.offset(stop), None
-        skip, key = 0 if offset is None else offset - begin, derive_one(self.seed, epoch, group) if self.shuffle else None
+        skip, key = (
+            0 if offset is None else offset - begin,
+            derive_one(self.seed, epoch, group) if self.shuffle else None,
+        )
         if self._begin <= begin <= begin + skip <= end <= self._end:
             pieces = kernels.cut_group(self.store.lengths()[first:stop], key, first, begin, end, skip, wanted)
         if pieces is None:

@@ -19,7 +19,7 @@ from megasamplers.datasets.identity import identity_of, knows_epochs, warn_if_ep
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders.base import groups
 from megasamplers.orders.blended import MAX_SOURCES
-from megasamplers.sampling.costs import row_sizes_of
+from megasamplers.sampling.costs import RowSizes, row_sizes_of
 from megasamplers.tokens.chunked import ChunkedDataset
 from megasamplers.tokens.data_path import Entry, part_named, read_entries
 from megasamplers.tokens.indexed import IndexedDocuments, prefix_of
@@ -68,6 +68,7 @@ class Corpus(Dataset[Any]):
         self.cumulative_sizes = list(accumulate(self.sizes))
         self.part, self.labels, self._left_out = part, labels, left_out
         self.weights: dict[str, float] | None = None
+        self._row_sizes: dict[int, RowSizes] = {}
 
     def _set_weights(self, weights: Any) -> None:
         if weights is not None:
@@ -120,7 +121,9 @@ class Corpus(Dataset[Any]):
 
         left_out = [name for name, source in sources.items() if part != "train" and not len(source)]
         if len(left_out) == len(sources):
-            raise SamplerConfigError(f"No source has a whole row in its part {part}. Give that a larger share in split.")
+            raise SamplerConfigError(
+                f"No source has a whole row in its part {part}. Give that a larger share in split."
+            )
         if left_out:
             warnings.warn(f"The part {part} of {shown(left_out)} is less than a row, and is left out.", stacklevel=2)
         kept = {name: source for name, source in sources.items() if name not in left_out}
@@ -136,16 +139,24 @@ class Corpus(Dataset[Any]):
         if not isinstance(given, Mapping):
             raise SamplerConfigError(f"{key}={shown(given)} must map names to weights, like {{{self.names[0]}: 0.5}}.")
         own = np.array(self.sizes if self.weights is None else list(self.weights.values()), np.float64)
-        weights, named = own.copy() if others is None else np.full(len(own), float(others)), np.zeros(len(own), bool)
+        weights = own.copy() if others is None else np.full(len(own), float(others))
+        named: set[int] = set()
         for name, weight in given.items():
-            places, weight = self.places_of(name, key), float(number(f"{key}[{name}]", weight))
-            if not 0 <= weight < 1e300 or named[places].any():
-                raise SamplerConfigError(f"{key} must give {name} one weight, of at least 0, but it has {shown(given)}.")
-            # Sources with one label share its weight as they did before.
-            shares = own[places] if own[places].any() else np.ones(len(places))
-            weights[places], named[places] = weight * (shares / max(shares.sum(), 1e-300)), True
-        if others is None and self.weights is None and not named.all() and weights[named].any():
-            raise SamplerConfigError(f"{key} has none for {self.names[named.argmin()]}. Use 0 to leave a source out.")
+            places = self._places.get(name) or self.places_of(name, key)
+            weight = weight if type(weight) in (int, float) else float(number(f"{key}[{name}]", weight))
+            if not 0 <= weight < 1e300 or not named.isdisjoint(places):
+                raise SamplerConfigError(
+                    f"{key} must give {name} one weight, of at least 0, but it has {shown(given)}."
+                )
+            named.update(places)
+            if len(places) == 1:
+                weights[places[0]] = weight
+            elif places:  # Sources with one label share its weight as they did before.
+                shares = own[places] if own[places].any() else np.ones(len(places))
+                weights[places] = weight * shares / shares.sum()
+        if others is None and self.weights is None and len(named) < len(own) and weights[[*named]].any():
+            missing = self.names[min({*range(len(own))} - named)]
+            raise SamplerConfigError(f"{key} has none for {missing}. Use 0 to leave a source out.")
         for place in np.flatnonzero((weights > 0) & (np.array(self.sizes) == 0)):
             raise SamplerConfigError(
                 f"The source {self.names[place]} has too few tokens for one row. Leave it out, or give it weight 0."
@@ -196,10 +207,14 @@ class Corpus(Dataset[Any]):
 
     def row_sizes(self, indices: np.ndarray, epochs: np.ndarray) -> np.ndarray:
         """For each row, the sum of its documents' lengths, and the sum of their squares."""
-        sizes = np.empty((len(indices), 2), np.int64)
+        if indices.max() >= len(self):
+            raise SamplerConfigError("That step was balanced over a source that has since been removed. List it again.")
+        sizes = np.empty((len(indices), 2))
         for place, rows in groups(np.searchsorted(self.cumulative_sizes, indices, "right")):
             first = self.cumulative_sizes[place] - self.sizes[place]
-            sizes[rows] = row_sizes_of(self._datasets[place], self.names[place])(indices[rows] - first, epochs[rows])
+            if place not in self._row_sizes:
+                self._row_sizes[place] = row_sizes_of(self._datasets[place], f"the source {self.names[place]}")
+            sizes[rows] = self._row_sizes[place](indices[rows] - first, epochs[rows])
         return sizes
 
     @cached_property
@@ -227,4 +242,8 @@ class Corpus(Dataset[Any]):
 
 def _unused(entry: Entry, sources: Mapping[str, Any]) -> str:
     """A file that is listed again with another range is another source."""
-    return f"{entry.prefix}[{entry.share[0]:g}:{entry.share[1]:g}]" if entry.prefix in sources and entry.share else entry.prefix
+    return (
+        f"{entry.prefix}[{entry.share[0]:g}:{entry.share[1]:g}]"
+        if entry.prefix in sources and entry.share
+        else entry.prefix
+    )

@@ -32,7 +32,9 @@ Word = tuple[str, Any]  # "weight", "share", "prefix", "label" or "part", and it
 
 
 def part_named(part: Any) -> str:
-    return {"validation": "valid", "val": "valid"}.get(name := choice("part", part, (*PARTS, "validation", "val")), name)
+    return {"validation": "valid", "val": "valid"}.get(
+        name := choice("part", part, (*PARTS, "validation", "val")), name
+    )
 
 
 def read_entries(data_path: Any, split: Any, part: str) -> list[Entry]:
@@ -55,13 +57,17 @@ def read_entries(data_path: Any, split: Any, part: str) -> list[Entry]:
     if part in sections and (len(sections) > 1 or split is None):
         return entries
     if not entries or (split is None and part != "train"):
-        raise SamplerConfigError(f'part={part}, but nothing says which documents that is. Set split, such as "969,30,1".')
+        raise SamplerConfigError(
+            f'part={part}, but nothing says which documents that is. Set split, such as "969,30,1".'
+        )
     return entries if split is None else [entry._replace(share=_share(split, part)) for entry in entries]
 
 
 def _share(split: Any, part: str) -> tuple[float, float]:
     """In Megatron's own floating-point steps, so that not one held-out document changes sides."""
-    given = listed("split", split.replace("/", ",") if isinstance(split, str) else [split] if np.isscalar(split) else split)
+    given = listed(
+        "split", split.replace("/", ",") if isinstance(split, str) else [split] if np.isscalar(split) else split
+    )
     ratios = np.array([float(number("split", ratio)) for ratio in given] + [0] * (3 - len(given)), np.float64)
     if len(ratios) > 3 or ratios.min() < 0 or not 0 < ratios.sum() < np.inf:
         raise SamplerConfigError(f'split={shown(split)} must be the shares of train, valid and test, like "969,30,1".')
@@ -144,7 +150,8 @@ def _words_in_line(line: str) -> Iterator[Word]:
     """Only the files themselves can show whether a space is part of a path."""
     words = list(_WORDS.finditer(line))
     words = words[: next((place for place, word in enumerate(words) if word[0].startswith("#")), None)]
-    place, kinds = 0, []
+    place = 0
+    kinds: list[str] = []  # Of the first few words.
     while place < len(words):
         word, stop = words[place][0], place + 1
         found: list[Word]

@@ -82,7 +82,9 @@ class SequenceStore(Store):
             from rich.console import Console
             from rich.progress import track
 
-            numbers = track(numbers, "Measuring documents (give lengths to skip this)", console=Console(file=sys.stderr))
+            numbers = track(
+                numbers, "Measuring documents (give lengths to skip this)", console=Console(file=sys.stderr)
+            )
         return np.fromiter((len(self._fetch(number)["input_ids"]) for number in numbers), np.int32, self.documents)
 
     def _fetch(self, document: int) -> Mapping[str, Any]:

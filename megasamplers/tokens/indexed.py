@@ -90,7 +90,8 @@ class IndexedStore(Store):
             _, version, code, self.documents, edges = _HEADER.unpack(header)
             if version != 1 or code not in _DTYPES:
                 raise self.damaged(f"it has version {version} and dtype code {code}, and only 1 and 1 to 8 are known")
-            if self._index.size < (needed := _HEADER.size + 12 * self.documents + 8 * edges):
+            needed = _HEADER.size + 12 * self.documents + 8 * edges
+            if self._index.size not in (needed, needed + self.documents):  # Multimodal data has a byte more for each.
                 raise self.damaged(f"it has {self._index.size:,} bytes, but its header needs {needed:,}")
             self._dtype, end = np.dtype(_DTYPES[code]), 0
             if self.documents:

@@ -27,6 +27,7 @@ from tests.support.samplers import take
 
 SIZES = {"micro_batch_size": 2, "global_batch_size": 8, "data_parallel_rank": 1, "data_parallel_size": 2}
 LENGTHS = [1 + index % 7 for index in range(30)]
+CORPUS = ms.Corpus({"web": range(10), "code": range(20)})
 BY_HAND = {
     "sequential": ({}, lambda: ms.MegatronPretrainingSampler(30, 0, **SIZES)),
     "random": ({"seed": 7}, lambda: ms.MegatronPretrainingRandomSampler(30, 0, seed=7, **SIZES)),
@@ -44,6 +45,7 @@ BY_HAND = {
             ms.BlendedOrder([ms.SequentialOrder(10), ms.SequentialOrder(20)], [3, 1]), **SIZES
         ),
     ),
+    "corpus": ({"weights": {}, "seed": 7}, lambda: ms.build_sampler({"name": "corpus", "seed": 7}, CORPUS, **SIZES)),
     "token_budget": (
         {"lengths": LENGTHS, "max_tokens": 12},
         lambda: ms.TokenBudgetSampler(LENGTHS, max_tokens=12, data_parallel_rank=1, data_parallel_size=2),
@@ -67,7 +69,7 @@ def test_each_name_builds_its_sampler_from_a_dict_a_dictconfig_a_dataclass_and_t
     group = composed(f"+sampler={name}", *(f"sampler.{key}={value}" for key, value in values.items()))
     flat = {"name": name, **values}
     for config in (flat, OmegaConf.create(flat), schemas.SCHEMAS[name](**flat), group):
-        assert same(ms.build_sampler(config, 30), by_hand())
+        assert same(ms.build_sampler(config, CORPUS if name == "corpus" else 30), by_hand())
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -328,7 +330,11 @@ def test_any_value_for_any_key_gives_a_working_sampler_or_a_clear_error(name, da
     keys = ["weights", "changes", "sizes"] if name == "blend" else sorted(keys_of(name) - {"dataset"})
     config |= data.draw(st.dictionaries(st.sampled_from(keys), values, max_size=2))
     with contextlib.suppress(ms.SamplerConfigError):
-        assert all(index < 30 for batch in take(ms.build_sampler(config, 30), 3) for index in batch)
+        assert all(
+            index < 30
+            for batch in take(ms.build_sampler(config, CORPUS if name == "corpus" else 30), 3)
+            for index in batch
+        )
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=400)

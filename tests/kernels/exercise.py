@@ -40,7 +40,14 @@ for _ in range(500):
 for _ in range(300):
     lengths = random.integers(-(random.random() < 0.05), random.choice([2, 9, 2**31]), size=random.integers(1, 2049))
     total, key = int(lengths.sum()), [None, int(random.integers(2**64, dtype=np.uint64))][random.integers(2)]
-    cut = (key, 7, 2**40, 2**40 + total + (random.random() < 0.05), int(random.integers(abs(total) + 1)), int(2 ** random.uniform(0, 42)))
+    cut = (
+        key,
+        7,
+        2**40,
+        2**40 + total + (random.random() < 0.05),
+        int(random.integers(abs(total) + 1)),
+        int(2 ** random.uniform(0, 42)),
+    )
     assert kernels.cut_group(lengths, *cut) == twin.cut_group(lengths, *cut)
 
 for kernel in (kernels, twin):

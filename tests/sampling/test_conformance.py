@@ -86,7 +86,8 @@ def test_another_global_batch_size_neither_repeats_nor_skips(kind, done, new_ste
     streams = [
         [i for batch in take(sampler, 260) for i in real(batch)] for sampler in (kind(micro=1), resumed, updated)
     ]
-    assert streams[0][seen:][:120] == streams[1][:120] == streams[2][:120]
+    arranged = sorted if kind.permutes_steps else list  # 120 samples are whole steps of every size here.
+    assert arranged(streams[0][seen:][:120]) == arranged(streams[1][:120]) == arranged(streams[2][:120])
 
 
 @every
@@ -186,7 +187,7 @@ def test_a_refused_state_leaves_even_the_running_pass_alone(kind):
     truncated = [{key: value for key, value in good.items() if key != lost} for lost in good]
     for bad in [
         kind(total=70).state_dict(),
-        {**good, "version": 2},
+        {**good, "version": good["version"] + 1},
         {**good, "consumed_samples": -1},
         None,
         *truncated,

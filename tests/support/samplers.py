@@ -21,6 +21,7 @@ class Kind:
     short: bool = False
     padded: bool = False
     true_len: bool = True
+    permutes_steps: bool = False
 
     def __call__(self, total=57, count=0, micro=2, step=12, rank=0, size=1, **extras):
         with warnings.catch_warnings():
@@ -63,6 +64,17 @@ def _packed(**fixed):
     return build
 
 
+def _laid_out(layout):
+    build = _ordered(ms.ShuffledOrder)
+    return lambda n, *sizes, **more: build(n, *sizes, layout=layout, lengths=[i * 7 % 11 for i in range(n)], **more)
+
+
+def _corpus(n, c, m, g, r, d, **more):
+    corpus = ms.Corpus({"a": range(n - 9), "b": range(4), "c": range(5)}, {"a": 6, "b": 1, "c": 3})
+    config = {"name": "corpus", "changes": {30: {"a": 1, "c": 2}}, "micro_batch_size": m, "global_batch_size": g}
+    return ms.build_sampler(config, corpus, consumed_samples=c, data_parallel_rank=r, data_parallel_size=d, **more)
+
+
 def _blend(n):
     orders = [ms.ShuffledOrder(n - 9, seed=1), ms.SequentialOrder(4), ms.RandpermOrder(5)]
     return ms.BlendedOrder(orders, [0.6, 0.1, 0.3], {30: [1, 0, 2]})
@@ -78,6 +90,9 @@ KINDS = [
     Kind("block-shuffled order", _ordered(lambda n: ms.ShuffledOrder(n, block_size=5))),
     Kind("blended order", _ordered(_blend)),
     Kind("skipping order", _ordered(lambda n: ms.ShuffledOrder(n).skipping([(3, 8), (50, 61)]))),
+    Kind("mixed layout", _laid_out("mixed"), permutes_steps=True),
+    Kind("balanced layout", _laid_out("balanced"), permutes_steps=True),
+    Kind("corpus", _corpus, permutes_steps=True),
     Kind("evaluation", _native(ms.EvaluationSampler, int), from_zero=True, padded=True),
     Kind("token budget", _packed(), packed=True, whole_steps=True),
     Kind("token budget in steps", _packed(batches_per_step=6, skip_steps=[4, 7]), packed=True),

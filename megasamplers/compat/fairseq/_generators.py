@@ -13,6 +13,7 @@ import numpy as np
 from megasamplers._values import shown, whole
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.sampling.sampler import cursor_of
+from megasamplers.sampling.state import read_plan
 
 _ENDLESS = 819_200_000  # fairseq needs a length. This is torchscale's.
 
@@ -182,7 +183,10 @@ class _Cursor(Iterator[Any]):
         return self._beyond if self._saved_step() == self._step else 0  # The loader may have been moved directly.
 
     def getstate(self) -> dict[str, Any]:
-        return {"loader": self._loader.state_dict(), "beyond_step": self._beyond_step()}
+        state, beyond = self._loader.state_dict(), self._beyond_step()
+        if beyond and self._sampler is not None:  # With the layout of the step in progress.
+            state = cursor_of(self._sampler).state(reached=self._step + beyond)
+        return {"loader": state, "beyond_step": beyond}
 
     def setstate(self, state: Any) -> None:
         state = self._initial if state is None else state
@@ -205,7 +209,8 @@ class _Cursor(Iterator[Any]):
             return beyond % self._loader.batches_per_round == 0
         trial = copy.copy(self._sampler)
         trial.load_state_dict(saved)
-        return cursor_of(trial).plan.ends_a_batch(trial.consumed_samples, trial.consumed_samples + beyond)
+        plan, start = cursor_of(trial).plan, trial.consumed_samples
+        return read_plan(saved, plan.order).deals_like(plan, start) and plan.ends_a_batch(start, start + beyond)
 
     def close(self) -> None:
         """Stops the workers and keeps the place."""

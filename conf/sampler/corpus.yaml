@@ -1,0 +1,7 @@
+# Rows of tokens from Megatron's .bin/.idx files, mixed by weight. Set data_path and seq_length.
+defaults:
+  - /megasamplers_schema/corpus@_here_
+  - _self_
+
+name: corpus
+default_micro_batch_size: 1 # If neither micro_batch_size nor the trainer gives one.

@@ -1,0 +1,138 @@
+"""The samplers behind the config name `corpus`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from megasamplers._values import MAX_SAMPLES, differences, shown, whole
+from megasamplers.errors import SamplerConfigError
+from megasamplers.orders import Order, ShuffledOrder
+from megasamplers.orders.base import mismatch
+from megasamplers.orders.corpus import CorpusOrder
+from megasamplers.orders.corpus_edits import MixSettings, describe_edit, reweighted
+from megasamplers.orders.skipping import SkippingOrder
+from megasamplers.ranks import Ranks
+from megasamplers.samplers import EvaluationSampler, PretrainingSampler
+from megasamplers.sampling import dealer
+from megasamplers.sampling.cursor import Pass
+from megasamplers.sampling.layout import Layout
+from megasamplers.sampling.plan import Plan
+from megasamplers.sampling.sampler import logger
+
+if TYPE_CHECKING:
+    from megasamplers.tokens.corpus import Corpus
+
+
+class CorpusSampler(PretrainingSampler):
+    """Trains on a corpus whose mix may change, at a restart or through `reweight`."""
+
+    def __init__(self, corpus: Corpus, mix: MixSettings, **options: Any) -> None:
+        self.corpus, self._mix, self._warned = corpus, mix, False
+        super().__init__(mix.order(None, 0), **{"layout": "mixed", **options})
+        self._attach(corpus, None)
+
+    def reweight(self, weights: Mapping[str, float], at_step: int | None = None) -> None:
+        """See `ResumableLoader.reweight`."""
+        cursor, new = self._planned(), self.corpus.weights_from(weights, "reweight", others=0)
+        plan, cut = cursor.plan, SkippingOrder(cursor.plan.order, ())
+        earliest = plan.steps.ceil(cursor.count)
+        position = earliest if at_step is None else plan.steps.after(whole("at_step", at_step, 1) - 1)
+        order = reweighted(_mix_in(plan), cut.uncut(position), new)
+        if position >= earliest:
+            cursor.amend(self._with_limits(replace(plan, order=order.skipping(cut.ranges), has_past=True)), position)
+        elif order != cut.order:  # A script that is run again from a later checkpoint asks for what has happened.
+            raise SamplerConfigError(
+                f"at_step={at_step} has passed: the next step is {plan.steps.count(earliest) + 1}. The past can't "
+                "change. Leave at_step out, or give a later one."
+            )
+
+    def _order_after(self, layout: Layout, count: int, past: Plan | None) -> Order:
+        if not past:
+            return self._order
+        cut = SkippingOrder(past.order, ())
+        if not isinstance(cut.order, CorpusOrder):
+            raise mismatch("the kind of order", cut.order.kind, CorpusOrder.kind)
+        return self._mix.order(cut.order, cut.reached(count))
+
+    def _make_plan(self, ranks: int, count: int, past: Plan | None) -> Plan:
+        return self._with_limits(super()._make_plan(ranks, count, past))
+
+    def _with_limits(self, plan: Plan) -> Plan:
+        order, caps = _mix_in(plan), self._mix.caps
+        passed = [(MAX_SAMPLES, "")]  # An amended mix may pass a cap that this one doesn't.
+        for source, rows in zip(order.listed, caps.rows.tolist(), strict=True) if caps else ():
+            if rows < MAX_SAMPLES and (position := order.position_of_turn(source, int(rows))) is not None:
+                passed.append((SkippingOrder(plan.order, ()).after_cuts(position), order.sources[source].name))
+        position, name = min(passed)
+        warning = caps and (position, f"The run has now gone through {name} more often than max_epochs allows.")
+        return replace(plan, warning=warning, has_epochs=not order.sources_changed)
+
+    def _check_start(self, plan: Plan, ranks: Ranks, count: int, may_refuse: bool) -> None:
+        if count and not (plan.has_past or ranks.rank or self._warned or self._cursor.handed_out):
+            self._warned = True
+            logger.warning(
+                "The corpus resumes from consumed_samples=%d alone, which can't show whether its sources or weights "
+                "were edited. If they ever were, tokens will now be repeated and missed: load the loader's state.",
+                count,
+            )
+
+    def _begin_at(
+        self, ranks: Ranks, count: int, past: Plan | None, announce: bool = False, may_refuse: bool = True
+    ) -> None:
+        super()._begin_at(ranks, count, past, announce, may_refuse)
+        if past and announce and not ranks.rank:
+            reached = SkippingOrder(past.order, ()).reached(count)
+            if edits := "; ".join(describe_edit(_mix_in(past), _mix_in(self._cursor.plan), reached)):
+                step = self._cursor.plan.steps.count(count) + 1
+                logger.warning(
+                    "The mix has changed. From step %d on: %s. Each source goes on where it was.", step, edits
+                )
+
+    def _attach(self, dataset: Any, identity: Any) -> None:
+        """The order itself holds each source's fingerprint, and knows which differences are harmless."""
+        if identity and dataset is not self.corpus and identity.fingerprint != self.corpus.fingerprint:
+            found = "; ".join(list(differences(self.corpus.fingerprint, identity.fingerprint))[:5])
+            raise SamplerConfigError(f"The dataset is not the corpus that the sampler was built for: {found}.")
+        super()._attach(self.corpus, None)
+        if self._layout == "balanced" and self._costs and self._costs.sizes == self.corpus.row_sizes:
+            first_rows = np.array(self.corpus.cumulative_sizes)[np.flatnonzero(self.corpus.sizes)] - 1
+            self.corpus.row_sizes(first_rows, 0 * first_rows)  # So that a source without lengths is named at once.
+
+    def _indices(self, plan: Plan, this: Pass) -> dealer.Indices:
+        return self._cursor.following(this, super()._indices)
+
+    def _batches(self, plan: Plan, this: Pass) -> Iterator[dealer.Batch]:
+        return self._cursor.following(this, super()._batches)
+
+
+class HeldOutSampler(EvaluationSampler):
+    """The same rows in every pass: as many as there are, in the training's mix, or without weights each one once."""
+
+    def __init__(self, corpus: Corpus, mix: MixSettings, **options: Any) -> None:
+        self.corpus = corpus
+        by_size = np.allclose(mix.stages[0] / mix.stages[0].sum(), np.array(corpus.sizes) / len(corpus), atol=0)
+        self._order = ShuffledOrder(len(corpus), mix.seed) if by_size else mix.order(None, 0)
+        super().__init__(len(corpus), **options)
+
+    def _unpadded_order(self) -> Order:
+        return self._order
+
+
+def warn_of_copies(mix: MixSettings) -> None:
+    names: dict[tuple[str, str], str] = {}
+    for source in mix.sources:
+        if (first := names.setdefault((source.identity, str(source.options)), source.name)) != source.name:
+            message = (
+                f"The sources {shown(first)} and {shown(source.name)} seem to hold the same data, so it is repeated."
+            )
+            return warnings.warn(message, stacklevel=2)
+
+
+def _mix_in(plan: Plan) -> CorpusOrder:
+    order: Any = plan.order
+    return order.order if isinstance(order, SkippingOrder) else order

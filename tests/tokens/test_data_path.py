@@ -1,0 +1,117 @@
+"""Lists of sources, as people write them."""
+
+import json
+
+import pytest
+
+import megasamplers as ms
+from tests.support.corpora import documents, write_pair, write_sources
+
+
+@pytest.fixture(autouse=True)
+def sources(tmp_path, monkeypatch):
+    (tmp_path / "my data").mkdir()
+    write_sources(tmp_path, a=100, **{"my data/b 2": 200})
+    monkeypatch.chdir(tmp_path)
+
+
+B = "my data/b 2"
+TEXTS = [
+    f"0.25 a 0.75 {B}",
+    f"0.25, a.bin, 0.75, {B}.idx,",
+    f"[0.25, 'a', 0.75, \"{B}\"]",
+    f"# weight, path\r\n0.25\ta  # the web\r\n\r\n.75 {B}\r\n",
+    f"0.125 a\n0.75 {B}\n0.125 ./a.bin",
+    f"0.25 a web\n0.75 {B} code\n",
+    f"0.25 a \\\n  0.75 {B}",
+    f"a,0.25\n{B},0.75",
+    f'"TRAIN: 0.25 0:1 a, 0.75 0:1 {B}"',
+    f"{{a: 0.25, {B}: 0.75}}",
+]
+
+
+@pytest.mark.parametrize(
+    "data_path",
+    [
+        *TEXTS,
+        [0.25, "a", "0.75", B],
+        [[0.25, "a"], [0.75, B]],
+        {"a.idx": 0.25, B: "0.75"},
+        {"train": [0.25, "a", 0.75, B], "test": ["a"]},
+    ],
+    ids=str,
+)
+def test_every_spelling_is_the_same_corpus(data_path, tmp_path):
+    (tmp_path / "blend.txt").write_bytes(b"\xef\xbb\xbf" + str(data_path).encode())
+    (tmp_path / "blend.json").write_text(json.dumps(data_path))
+    for given in (data_path, tmp_path / "blend.json", *(["blend.txt"] if isinstance(data_path, str) else [])):
+        assert ms.Corpus.from_data_path(given, 8).weights == {"a": 0.25, B: 0.75}
+
+
+def test_prefixes_alone_count_by_size_and_twice_as_much_if_repeated():
+    plain = ms.Corpus.from_data_path(f"a {B}", 8)
+    assert (plain.names, plain.weights) == (["a", B], None)
+    assert ms.Corpus.from_data_path(["a", B, "a"], 8).weights == {"a": 2 * plain.sizes[0], B: plain.sizes[1]}
+
+
+def test_a_file_of_ranges_gives_each_part_its_documents():
+    text = f'"TRAIN: 0.3 0:0.969 a, 0.7 0:0.5 {B}, 0.1 0.6:0.9 {B}"\n"VALID: 1 0.969:1 a"'
+    ranges = [
+        [one.document_range for one in ms.Corpus.from_data_path(text, 4, part=part).sources.values()]
+        for part in ("train", "valid")
+    ]
+    assert ranges == [[(0, 97), (0, 100), (120, 180)], [(97, 100)]]
+
+
+def test_a_label_stands_for_its_sources_and_weights_override_only_what_they_name(tmp_path):
+    write_pair(tmp_path / "c", documents(9))
+    text = f"1 a web\n3 {B} web\n5 c code"
+    assert ms.Corpus.from_data_path(text, 8, weights={"web": 2}).weights == {"a": 0.5, B: 1.5, "c": 5}
+    assert ms.Corpus.from_data_path(text, 8, weights={"b 2": 0, tmp_path / "c.bin": 1}).weights == {
+        "a": 1,
+        B: 0,
+        "c": 1,
+    }
+
+
+def test_a_tiny_source_is_an_error_unless_it_has_no_weight_or_is_held_out(tmp_path):
+    write_pair(tmp_path / "tiny", documents(2, longest=2))
+    for data_path in ("a tiny", "1 a 1 tiny"):
+        with pytest.raises(ms.SamplerConfigError, match="tiny has too few tokens"):
+            ms.Corpus.from_data_path(data_path, 8)
+        config = {"name": "corpus", "data_path": data_path, "seq_length": 8, "micro_batch_size": 4}
+        assert {
+            n for batch in ms.build_dataloader(None, config, weights={"tiny": 0}) for n in batch["dataset_id"].tolist()
+        } == {0}
+        with pytest.warns(UserWarning, match="tiny.* is left out"):
+            assert ms.build_dataloader(
+                None, config, split="9,1", part="valid", weights={"tiny": 2, "a": 1}
+            ).dataset.names == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("data_path", "options", "message"),
+    [
+        ("0.3 a 0.7 my data/missing file", {}, "no my data/missing file.idx"),
+        ("0.3 a data/missing", {}, "no data/missing.idx"),
+        ("a missing", {}, "no missing.idx"),
+        (f"0.3 a\n{B}", {}, "no weight"),
+        ("0,3 a", {}, "point for decimals"),
+        ("1 a 2", {}, "no path after"),
+        ("-1 a", {}, "negative"),
+        ("0 a", {}, "no source any weight"),
+        ("# nothing", {}, "names no source"),
+        ("1 0.5:0.2 a", {}, "must ascend"),
+        ("1 0:0.5 a", {"split": "9,1"}, "Keep one"),
+        ("a", {"part": "valid"}, "Set split"),
+        ("TRAIN: 1 a", {"part": "valid"}, "Set split"),
+        ("a", {"split": "9,1,0", "part": "test"}, "no documents"),
+        ("a", {"split": "1,1,1,1"}, "shares of train"),
+        (f"a {B}", {"weights": {"a": 0.5}}, "has none for my data"),
+        ("a", {"weights": {"z": 1}}, "not a source"),
+        ("a", {"multiple": 4}, "not an option of packing=chunk"),
+    ],
+)
+def test_what_is_in_doubt_is_refused(data_path, options, message):
+    with pytest.raises(ms.SamplerConfigError, match=message):
+        ms.Corpus.from_data_path(data_path, 8, **options)
