@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -134,5 +134,4 @@ def warn_of_copies(mix: MixSettings) -> None:
 
 
 def _mix_in(plan: Plan) -> CorpusOrder:
-    order: Any = plan.order
-    return order.order if isinstance(order, SkippingOrder) else order
+    return cast(CorpusOrder, SkippingOrder(plan.order, ()).order)

@@ -133,8 +133,8 @@ def _matched(today: Sequence[Source], known: Sequence[Source], in_use: Sequence[
 def _changed(source: Source, earlier: Source, how: str, remedy: str) -> StateMismatchError:
     before, now = ({"options": each.options, "data": each.data, "rows": each.rows} for each in (earlier, source))
     return StateMismatchError(
-        f"The source {source.name} {how}: {'; '.join(differences(before, now))}.\nGoing on would repeat and skip tokens. "
-        f"{remedy}, or pass strict=False to take the position alone."
+        f"The source {source.name} {how}: {'; '.join(differences(before, now))}.\n"
+        f"Going on would repeat and skip tokens. {remedy}, or pass strict=False to take the position alone."
     )
 
 

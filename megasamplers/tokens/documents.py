@@ -102,6 +102,9 @@ class SequenceStore(Store):
             raise self.damaged(f"document {document} is not {self._lengths[document]} tokens: it is {shown(tokens)}")
         return {**record, "input_ids": tokens}
 
+    def offset_unmapped(self, document: int) -> int:
+        return self.tokens if document == self.documents else int(self._lengths[:document].sum(dtype=np.int64))
+
     def columns(self) -> set[str]:
         return set(self._fetch(0)) if self.documents else set()
 

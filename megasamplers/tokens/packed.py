@@ -75,11 +75,15 @@ class PackedDataset(Dataset[dict[str, Any]]):
         whole("the number of documents", stop - first, 0, 2**32 - 1)
 
         counts, too_long, self.num_tokens = np.zeros(self._room // self.multiple + 1, np.int64), [], 0
+        unseen = self.store.offset_unmapped(stop) - self.store.offset_unmapped(first)
         for start, given, kept in self._lengths():
+            unseen -= int(given.sum())
             histogram = np.bincount(self._size_of(kept))
             counts[: len(histogram)] += histogram
             too_long.append(np.flatnonzero(given > self._room).astype(np.uint32) + np.uint32(start - first))
             self.num_tokens += int((given if self.oversized == "split" else kept).sum())
+        if unseen:
+            raise self.store.damaged("its lengths don't add up to what its offsets say")
         self._set_too_long(np.concatenate([np.empty(0, np.uint32), *too_long]))
 
         # The documents from the largest size down, and where each size begins among them. Those of size 0 come last.

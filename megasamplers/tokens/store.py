@@ -54,9 +54,9 @@ class Store(abc.ABC):
         starts, unit = self.starts()
         return int(starts[document]) // unit
 
+    @abc.abstractmethod
     def offset_unmapped(self, document: int) -> int:
         """The same at start-up, when it isn't worth getting ready to read."""
-        return self.offset(document)
 
     def columns(self) -> set[str]:
         return {"input_ids"}

@@ -26,7 +26,7 @@ def build(prefix, docs, dtype=np.int32, multimodal=False):
     return str(prefix)
 
 
-@pytest.mark.parametrize("dtype", "uint8 int8 int16 uint16 int32 int64 float32 float64".split())
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int16", "uint16", "int32", "int64", "float32", "float64"])
 @pytest.mark.parametrize("multimodal", [False, True])
 def test_every_dtype_gives_the_same_documents_rows_and_fingerprint(tmp_path, dtype, multimodal):
     docs = [doc % 128 for doc in documents(40, shortest=0)]
@@ -91,7 +91,7 @@ def test_a_missing_or_cut_file_is_named_at_construction(tmp_path, damage, named)
             read(prefix)
 
 
-@pytest.mark.filterwarnings("ignore:.*belong together")
+@pytest.mark.filterwarnings("error:.*belong together")
 def test_a_fuzzed_index_gives_the_right_tokens_or_an_error_that_names_it(tmp_path):
     def read(prefix):
         docs = ms.IndexedDocuments(prefix)
@@ -108,7 +108,7 @@ def test_a_fuzzed_index_gives_the_right_tokens_or_an_error_that_names_it(tmp_pat
             )
         try:
             found = read(prefix)
-        except ms.SamplerConfigError as error:
+        except (ms.SamplerConfigError, UserWarning) as error:
             refused += 1
             assert prefix in str(error)
         else:  # Another dtype of the same width is another reading of the same bytes, which no reader can tell.
