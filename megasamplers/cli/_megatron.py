@@ -6,7 +6,6 @@ import shlex
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from megasamplers.cli._megatron_folder import bridges_state, iteration_folder, saved_arguments
 from megasamplers.config.megatron import RECORD, Job, Record, read_record
@@ -67,10 +66,12 @@ def read_megatron(path: str) -> MegatronRun:
 
 
 def _of_stock(job: Job) -> MegatronRun:
+    from megasamplers.tokens.indexed import IndexedDocuments
+
     if job["dataloader_type"] not in ("single", "cyclic"):
         raise SamplerConfigError(f"The job had --dataloader-type {job['dataloader_type']}, so its order is unknown.")
     try:
-        blend = job.blend(open_documents)
+        blend = job.blend(IndexedDocuments)
     except SamplerConfigError as error:
         if job["dataloader_type"] == "cyclic":
             raise SamplerConfigError(
@@ -79,11 +80,3 @@ def _of_stock(job: Job) -> MegatronRun:
         blend = None
     state = write_state(job.past(blend, job.samples, {}), job.position)
     return MegatronRun(Record(state, job.validation_layout, job.past_steps()[1]), job)
-
-
-def open_documents(path: str) -> Any:
-    from megatron.core.datasets.indexed_dataset import IndexedDataset
-
-    if not IndexedDataset.exists(path):
-        raise SamplerConfigError(f"{path}.idx and {path}.bin are not there.")
-    return IndexedDataset(path)

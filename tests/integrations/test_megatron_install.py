@@ -4,13 +4,15 @@ import json
 import os
 import runpy
 import shlex
+import subprocess
 import sys
 
 import pytest
 
 from megasamplers import BatchSchedule
 from tests.support import bridge_script
-from tests.support.megatron_jobs import ARGUMENTS, RUN, SCRIPT, command, joined, until
+from tests.support.megatron_data import SOURCES
+from tests.support.megatron_jobs import ARGUMENTS, RUN, SCRIPT, command, joined, repeats, until
 from tests.support.peers import ROOT
 
 pytestmark = pytest.mark.usefixtures("token_files")
@@ -85,6 +87,26 @@ def test_bridge_has_stocks_tokens_and_goes_on_with_more_ranks_than_it_has_files_
     with pytest.raises(AssertionError, match="StateMismatchError: .* would come again"):
         run(1, {"skip_steps": 8}, None, "1 web 3 code")
     assert [*run(1, None, None).rows()] == [10, 11, 12]
+
+
+def test_bridge_goes_on_with_an_edited_corpus(server):
+    keys = {"name": "corpus", "eod_mask_loss": True}
+    edits = (("3 web 1 code", 6), ("1 web 3 math", None))
+    jobs = [server.run(1, bridge_script.train, keys, data_path, "single", stop) for data_path, stop in edits]
+    assert ([*joined(*jobs)], repeats(*jobs), max(jobs[1].tokens()) in SOURCES["math"]) == ([*range(1, 13)], 0, True)
+
+
+def test_a_script_imports_megatron_itself_and_that_is_when_it_is_checked(tmp_path):
+    for package in ("core", "training"):
+        (tmp_path / "megatron" / package).mkdir(parents=True)
+        (tmp_path / "megatron" / package / "__init__.py").touch()
+    (tmp_path / "a=b.py").write_text(
+        "import sys\nprint(sys.argv, 'megatron.core' in sys.modules)\nimport megatron.training"
+    )
+    line = [sys.executable, "-m", "megasamplers", "megatron", "skip_steps=3", "a=b.py", "--lr", "x=1"]
+    result = subprocess.run(line, capture_output=True, text=True)
+    assert result.stdout == "['a=b.py', '--lr', 'x=1'] False\n"
+    assert "doesn't recognise this version of Megatron: megatron.training doesn't import" in result.stderr
 
 
 @pytest.mark.parametrize(

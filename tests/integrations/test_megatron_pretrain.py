@@ -3,9 +3,11 @@
 import functools
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
+from tests.support.megatron_data import SOURCES
 from tests.support.megatron_jobs import CYCLIC, DATA, INTERLEAVED, RUN, command, joined, repeats, until
 
 pytestmark = pytest.mark.usefixtures("token_files")
@@ -48,7 +50,7 @@ def test_a_cyclic_run_that_stock_began_goes_on_with_other_ranks_and_stock_loads_
     run = f"{CYCLIC} --ckpt-format {form}"
     jobs = [server.pretrain(f"{run} {until(3)}", 2)]
     jobs += [server.pretrain(f"{run} {until(stop)}", ranks, keys="") for stop, ranks in zip((5, 9), sizes, strict=True)]
-    assert "stock Megatron's checkpoint, made on 2 ranks" in jobs[1].output
+    assert "stock Megatron's checkpoint, made with data_parallel_size=2" in jobs[1].output
     assert "difference in the common state" not in jobs[1].output + jobs[2].output
     jobs.append(server.pretrain(f"{run} --load saved", 2))
     for training in (True, False):
@@ -152,3 +154,42 @@ def test_a_checkpoint_for_a_rerun_is_at_megatrons_count_though_the_step_was_read
     assert json.loads(command("plan saved --json")[1])["consumed_samples"] == 16
     resumed = server.pretrain(f"{arguments} --rerun-mode disabled", keys="").seen()
     assert resumed == {iteration: stock(RUN, 1).seen()[iteration] for iteration in (3, 4, 5)}
+
+
+def test_a_corpus_goes_on_with_other_weights_sources_length_and_ranks_and_repeats_no_token(server):
+    edits = [
+        (until(6), 2, ""),
+        (f"--data-path 1 web 3 code --train-iters 28 {until(12)} {INTERLEAVED}", 2, ""),
+        (f"--data-path 2 math 1 web --train-iters 24 {until(24)}", 1, "skip_steps=14"),
+    ]
+    run = f"{RUN} --ckpt-format torch_dist --num-layers 4 --no-load-optim --eod-mask-loss"
+    jobs = [server.pretrain(f"{run} {edit}", ranks, keys=f"name=corpus {keys}") for edit, ranks, keys in edits]
+    assert ([*joined(*jobs)], repeats(*jobs)) == ([*range(1, 25)], 0)
+    shares = [[sum(token in SOURCES[name] for token in job.tokens()) // 8 for name in SOURCES] for job in jobs]
+    assert shares == [pytest.approx(rows, abs=2) for rows in ([36, 12, 0], [12, 36, 0], [32, 0, 64])]
+    held_out = {token for rows in joined(*jobs, training=False).values() for row in rows for token in row}
+    assert held_out and not held_out & {token for job in jobs for token in job.tokens()}
+    assert not [*Path().rglob("*.npy")]  # Megatron built no index.
+
+
+def test_a_corpus_resumes_as_if_it_had_never_stopped_and_is_not_mixed_up_with_megatrons_order(server, halfway):
+    (saved, first), whole = halfway("name=corpus"), server.pretrain(RUN, keys="name=corpus")
+    second = server.pretrain(f"{RUN} --load {saved}", 2, keys="name=corpus")
+    for training in (True, False):
+        assert joined(first, second, training=training) == whole.rows(training=training)
+    for made_with, keys, message in (
+        (None, "name=corpus", "began this run in its own"),
+        ("name=corpus", "", "kind of"),
+    ):
+        with pytest.raises(AssertionError, match=f"StateMismatchError: .*{message}"):
+            server.pretrain(f"{RUN} --load {halfway(made_with)[0]}", keys=keys)
+    assert min(server.pretrain(f"{RUN} --load {halfway(None)[0]}", keys="name=corpus strict=false").rows()) == 7
+
+
+def test_a_corpus_validates_in_full_on_each_set_of_its_own(server):
+    paths = "--train-data-path web --valid-data-path code math --multiple-validation-sets --full-validation"
+    sizes = "--global-batch-size 1 --micro-batch-size 1 --train-iters 1 --seq-length 100 --max-position-embeddings 100"
+    rows = server.pretrain(f"{paths} {sizes}", keys="name=corpus").seen(training=False)[1]
+    tokens = [token for (row,) in rows for token in row]
+    assert len(tokens) == len({*tokens}) == 2200
+    assert {*tokens[:1100]} < {*SOURCES["code"]} and {*tokens[1100:]} < {*SOURCES["math"]}

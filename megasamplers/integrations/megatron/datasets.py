@@ -9,6 +9,7 @@ from typing import Any
 from unittest import mock
 
 from megasamplers.config.megatron import Job
+from megasamplers.integrations.megatron.corpus import build_corpus
 from megasamplers.integrations.megatron.training import Saved, reads_in_order, skipped_samples
 
 
@@ -21,6 +22,8 @@ def build_datasets(
     eod_token: Callable[[], int],
 ) -> Any:
     """`provide(change)` calls the script's provider, with the numbers of samples that `change` makes of Megatron's."""
+    if settings.get("name") == "corpus":
+        return build_corpus(job, settings, sizes(), eod_token)
     extra = skipped_samples(job, settings, saved)
     if not extra or not reads_in_order(job, settings):  # A longer shuffle would be another shuffle.
         return provide(lambda asked: asked)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +19,7 @@ from megasamplers.datasets.megatron.edits import MegatronIdentity
 from megasamplers.datasets.megatron.spare import WithSpareRows, stand_ins
 from megasamplers.datasets.megatron.tables import Blend, describe, parts_of
 from megasamplers.errors import SamplerConfigError, StateMismatchError
+from megasamplers.integrations.megatron.corpus import JobCorpus
 from megasamplers.integrations.megatron.external import ExternalIterator
 from megasamplers.integrations.megatron.patching import unknown_version
 from megasamplers.loading.calculator import check_sizes, global_calculator
@@ -26,6 +29,7 @@ from megasamplers.sampling.sampler import cursor_of
 from megasamplers.sampling.schedule import BatchSchedule
 from megasamplers.sampling.state import read_plan, write_state
 from megasamplers.sampling.steps import Steps
+from megasamplers.tokens.indexed import IndexedDocuments
 
 _OPTIONS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "collate_fn", "worker_init_fn")
 _SAMPLERS = {  # Those whose order we have.
@@ -81,7 +85,7 @@ class TrainingData(Iterator[Any]):
         """Megatron's own loader is never read. It shows the rank, and the options that this version wants."""
         self.job, self.settings = job, {key: value for key, value in settings.items() if key != "strict"}
         self._dataset, self._stock, self._strict = dataset, stock_loader, settings.get("strict", True)
-        self._record = Record(None, job.validation_layout)
+        self._record = Record(None, job.validation_layout, folder=os.getcwd())
         self._epoch: int | None = None
         self._workers_seed: torch.Generator | None = None
 
@@ -106,29 +110,34 @@ class TrainingData(Iterator[Any]):
         self._cursor, self._batches = cursor_of(self.loader.batch_sampler), self._for_ever()
         if isinstance(dataset, WithSpareRows):
             dataset.stand_ins = stand_ins(self._cursor.plan.order, self._record.spare_rows)
-        short = min(self.job.samples + skipped - len(self._dataset) - self._record.spare_rows, skipped)
-        if short > 0 and self.settings.get("name") != "corpus":
-            warnings.warn(
-                f"The dataset has no new rows for {short} skipped samples, so the run's end repeats as many.",
-                stacklevel=1,
-            )
-        order = (
-            f"name={self.settings['name']}"
-            if "name" in self.settings
-            else f"Megatron's {self.job['dataloader_type']} order"
-        )
-        checked = "edits are checked" if self._cursor.data else "it has no fingerprint, so edits are not checked"
-        _say(
-            f"{order} over {len(self._dataset)} samples of {type(self._dataset).__name__} ({checked}), on "
-            f"{self.job.data_parallel_size} data-parallel ranks, with {skipped} samples skipped; {how}."
-        )
+        self._report(skipped, how)
         return self
+
+    def _report(self, skipped: int, how: str) -> None:
+        job, dataset, name = self.job, self._dataset, self.settings.get("name")
+        if isinstance(dataset, JobCorpus):
+            data = f"{len(dataset)} rows from {len(dataset.names)} sources (the mix and the run's length may change)"
+        else:
+            checked = "edits are checked" if self._cursor.data else "it has no fingerprint, so edits are not checked"
+            data = f"{len(dataset)} samples of {type(dataset).__name__} ({checked})"
+            if (short := min(job.samples + skipped - len(dataset) - self._record.spare_rows, skipped)) > 0:
+                message = f"The dataset has no new rows for {short} skipped samples, so the run's end repeats as many."
+                warnings.warn(message, stacklevel=1)
+        order = f"name={name}" if name else f"Megatron's {job['dataloader_type']} order"
+        skips = f", skipping {skipped} samples" if skipped else ""
+        _say(f"{order} over {data}, with data_parallel_size={job.data_parallel_size}{skips}; {how}.")
 
     def _loader_over(self, dataset: Any) -> ResumableLoader:
         theirs: Any = getattr(self._stock, "batch_sampler", None)
         if type(theirs).__name__ not in _SAMPLERS.get(self.job["dataloader_type"], ()):
             raise unknown_version(f"its {self.job['dataloader_type']} loader has a {type(theirs).__name__} as sampler")
-        sampler = self.job.sampler(dataset, self.settings, live_sizes(self.job), theirs.data_parallel_rank)
+        settings = self.settings
+        if isinstance(dataset, JobCorpus):
+            settings, self._record.corpus = (
+                dataset.sampler_settings,
+                json.loads(json.dumps(dataset.config, default=_plain)),
+            )
+        sampler = self.job.sampler(dataset, settings, live_sizes(self.job), theirs.data_parallel_rank)
         options = {name: getattr(self._stock, name) for name in _OPTIONS}
         return ResumableLoader(dataset, sampler, **loader_options(options | self.settings))
 
@@ -178,7 +187,7 @@ class TrainingData(Iterator[Any]):
         blend, stock = self._blend_of(stock), stock or self.job
         self.loader.load_state_dict(write_state(stock.past(blend, len(self._dataset), self.settings), stock.position))
         self._record.unknown_steps, self._record.validation_layout = stock.past_steps()[1], stock.validation_layout
-        return f"stock Megatron's checkpoint, made on {stock.data_parallel_size} ranks"
+        return f"stock Megatron's checkpoint, made with data_parallel_size={stock.data_parallel_size}"
 
     def _blend_of(self, stock: Job | None) -> Blend | None:
         """The dataset that stock Megatron had, if the script builds today's in the usual way."""
@@ -188,7 +197,7 @@ class TrainingData(Iterator[Any]):
         reason = "the script doesn't build it from the arguments as pretrain_gpt.py does"
         try:
             if self.job.blend(files.__getitem__) == today:
-                return stock.blend(lambda path: files[path] if path in files else _documents(path))
+                return stock.blend(lambda path: files[path] if path in files else IndexedDocuments(path))
         except KeyError:
             pass
         except SamplerConfigError as error:
@@ -240,9 +249,6 @@ def _say(line: str) -> None:
         print(f"megasamplers: {line}", flush=True)  # As Megatron reports: a script may never set up logging.
 
 
-def _documents(path: str) -> Any:
-    from megatron.core.datasets.indexed_dataset import IndexedDataset
-
-    if not IndexedDataset.exists(path):
-        raise SamplerConfigError(path)
-    return IndexedDataset(path)
+def _plain(value: Any) -> Any:
+    """Megatron loads only plain types, and install() also takes paths, ranges and arrays."""
+    return value.tolist() if hasattr(value, "tolist") else [*value] if isinstance(value, Iterable) else str(value)

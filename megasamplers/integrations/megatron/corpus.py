@@ -1,0 +1,86 @@
+"""`name=corpus`: our corpus in place of the script's datasets, from Megatron's arguments."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from collections.abc import Callable
+from typing import Any
+
+from megasamplers.config import build_sampler
+from megasamplers.config.keys import LOADER_KEYS
+from megasamplers.config.megatron import Job
+from megasamplers.datasets.megatron.arguments import PARTS, data_paths
+from megasamplers.errors import SamplerConfigError
+from megasamplers.orders import SequentialOrder
+from megasamplers.tokens.corpus import Corpus
+from megasamplers.tokens.ordered import OrderedDataset
+
+_MASKS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask")
+_ROW_KEYS = ("data_path", "split", "weights", "packing", "shuffle", "eod_token", "create_attention_mask", *_MASKS)
+# Under these the script expects other rows than GPTDataset's plain ones.
+_OTHER_ROWS = ("sft", "fim_data", "dataloader_inter_document_masking", "hybrid_context_parallel")
+
+
+class JobCorpus(Corpus):
+    """The training part, with the config that it was built from."""
+
+    config: dict[str, Any]
+
+    @property
+    def sampler_settings(self) -> dict[str, Any]:
+        return {key: value for key, value in self.config.items() if key not in _ROW_KEYS}
+
+
+def build_corpus(job: Job, settings: dict[str, Any], sizes: Any, eod_token: Callable[[], int]) -> list[Any]:
+    """Every rank gets all three parts, whichever the script reads on: they cost nothing until they are read."""
+    for name in (name for name in _OTHER_ROWS if job[name]):
+        raise SamplerConfigError(f"name=corpus can't give the rows that --{name.replace('_', '-')} needs. Drop one.")
+    if settings.get("packing", "chunk") != "chunk":
+        raise SamplerConfigError("Megatron's loop takes rows of one length, so packing must be chunk. Remove the key.")
+    lists, split = data_paths(job.arguments)
+    if "data_path" in settings or job["data_args_path"]:  # Our reader of the file also takes labels and comments.
+        lists, split = dict.fromkeys(PARTS, settings.get("data_path", job["data_args_path"])), job["split"]
+    if not lists["train"]:
+        raise SamplerConfigError("name=corpus needs .bin/.idx files. Give Megatron's --data-path or one of its kin.")
+
+    config = {name: bool(job[name]) for name in _MASKS} | {"seed": job["seed"], "seq_length": job["seq_length"]}
+    config |= {"create_attention_mask": bool(job["create_attention_mask_in_dataloader"]), "split": split}
+    config |= {"train_samples": job.samples} if "max_epochs" in settings else {}
+    config |= {key: value for key, value in settings.items() if key not in (*LOADER_KEYS, "strict")}
+    if "eod_token" not in config and any(config[name] for name in _MASKS):
+        config["eod_token"] = eod_token()
+    train: Any = _part(JobCorpus, config | {"data_path": lists["train"]}, "train")
+    train.config = config | {"data_path": lists["train"]}
+
+    parts = [train]
+    shares = [float(share) for share in re.findall(r"[.0-9]+", str(config["split"] or ""))]
+    for place, part in enumerate(PARTS[1:], 1):
+        paths = lists[part]
+        if not paths or (lists["train"] is paths and not any(shares[place : place + 1])):
+            parts.append(None)
+        elif lists["train"] is paths:
+            parts.append(_held_out(config | {"data_path": paths}, part, part, sizes[place]))
+        else:  # Other files, all of which are held out, and which the training's weights don't name.
+            own = config | {"weights": None, "temperature": None, "split": None}
+            several = part == "valid" and job["multiple_validation_sets"]
+            each = [[path] for path in paths] if several else [paths]
+            datasets = [_held_out(own | {"data_path": one}, "train", part, sizes[place]) for one in each]
+            parts.append(datasets if several else datasets[0])
+    return parts
+
+
+def _part(kind: type[Corpus], config: dict[str, Any], part: str) -> Corpus:
+    options = {key: config[key] for key in (*_ROW_KEYS, "seq_length", "seed") if config.get(key) is not None}
+    return kind.from_data_path(part=part, **options)
+
+
+def _held_out(config: dict[str, Any], documents: str, part: str, samples: int | None) -> OrderedDataset:
+    """As many rows as Megatron asks for, in the training's mix, or else each row once. Megatron's loader reads them."""
+    corpus = _part(Corpus, config, documents)
+    mix = {"name": "corpus", "part": part, "seed": config["seed"], "temperature": config.get("temperature")}
+    alone = {"micro_batch_size": 1, "data_parallel_rank": 0, "data_parallel_size": 1}
+    order = build_sampler(mix | alone, corpus).order if samples else SequentialOrder(len(corpus))
+    dataset: Any = OrderedDataset(corpus, order, samples or len(corpus))
+    dataset.split = importlib.import_module("megatron.core.datasets.utils").Split[part]  # For evaluation's batch sizes.
+    return dataset
