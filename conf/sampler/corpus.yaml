@@ -5,3 +5,4 @@ defaults:
 
 name: corpus
 default_micro_batch_size: 1 # If neither micro_batch_size nor the trainer gives one.
+seed: null # The trainer's, or else 0.

@@ -9,7 +9,7 @@ from typing import Any
 from megasamplers._files import parse_tree
 from megasamplers._values import shown, whole
 from megasamplers.config.keys import LOADER_KEYS
-from megasamplers.config.nemo import loader_settings, split_node
+from megasamplers.config.nemo import corpus_settings, loader_settings, split_node
 from megasamplers.config.settings import flat_settings, plain_key, replaced_by
 from megasamplers.errors import SamplerConfigError
 
@@ -82,7 +82,8 @@ def _resolved(tree: dict[str, Any], nested: bool) -> Any:
         if not isinstance(tree.get("model"), dict):
             return settings
         given = {plain_key(key): value for key, value in settings.items() if value is not None}
-        return loader_settings(config.model, split_node(config.model, "train") or {}, True, given)
+        train = split_node(config.model, "train") or {}
+        return corpus_settings(config.model, "train", given) or loader_settings(config.model, train, True, given)
     except (OmegaConfBaseException, RecursionError) as error:
         raise SamplerConfigError(f"The config can't be resolved: {str(error).splitlines()[0]}") from None
 

@@ -47,7 +47,7 @@ ROW_KEYS |= {"shuffle": (bool, True), "eod_token": (Count, None), "eod_mask_loss
 ROW_KEYS |= dict.fromkeys(["reset_position_ids", "reset_attention_mask", "create_attention_mask"], (bool, False))
 ROW_KEYS |= {"format": (str, "megatron"), "oversized": (str, "raise"), "multiple": (Count, 1), "pad_token": (Count, 0)}
 _CORPUS = _OWN | ROW_KEYS | {"weights": (Any, None), "changes": (Any, None), "temperature": (float, None)}
-_CORPUS |= {"max_epochs": (Any, None), "train_samples": (Count, None)}
+_CORPUS |= {"max_epochs": (Any, None), "train_samples": (Count, None), "seed": (int | None, 0)}
 
 NAMES = {
     "sequential": Kind(nemo.MegatronPretrainingSampler, _NVIDIA),

@@ -13,6 +13,14 @@ from megasamplers.sampling.fixed_size import ORIGINALS
 
 _LOADER_KEYS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor")
 _TRAINING_KEYS = ("global_batch_size", "rampup_batch_size", *ORIGINALS)
+_HELD_OUT_KEYS = ("micro_batch_size", "global_batch_size", *_LOADER_KEYS)
+_EOD_FLAGS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask")
+_CORPUS_KEYS = {  # Ours, and what NeMo calls them.
+    "data_path": ("data_prefix",),
+    "split": ("splits_string",),
+    "seq_length": ("seq_length", "encoder_seq_length"),
+    **{key: (key,) for key in ("seed", *_EOD_FLAGS)},
+}
 
 
 def split_node(model: Mapping[str, Any], split: str) -> Any:
@@ -63,6 +71,31 @@ def loader_settings(
     accepted = keys_of(name_in(settings))
     inherited = {key: value for key, value in inherited.items() if key in accepted}
     return inherited | {key: _first(key, nodes[:3]) for key in _LOADER_KEYS} | settings
+
+
+def corpus_settings(
+    model: Mapping[str, Any], part: str, overrides: Mapping[str, Any] | None = None, eod_token: Any = None
+) -> dict[str, Any] | None:
+    """The whole config of a split, if the sampler is `corpus` and the model's config says where its files are."""
+    train = split_node(model, "train") or {}
+    settings = loader_settings(model, train, True, overrides)
+    if name_in(settings) != "corpus":
+        return None
+    for key, spellings in _CORPUS_KEYS.items():
+        if settings.get(key) is None or settings[key] is False:  # Hydra's group has the flags as False.
+            settings[key] = next(
+                (value for name in spellings if (value := setting(model, train, name)) is not None), None
+            )
+    if settings["data_path"] is None:
+        return None
+    if settings.get("eod_token") is None and any(settings[key] for key in _EOD_FLAGS):
+        settings["eod_token"] = eod_token
+    if part == "train":
+        return settings
+    # One config serves all parts. Their batch sizes and workers are found as for any other evaluation.
+    own = loader_settings(model, split_node(model, part) or {}, training=False)
+    sizes = dict.fromkeys(("global_batch_size", "rampup_batch_size", "step_batch_size_schedule"))
+    return settings | sizes | {key: value for key, value in own.items() if key in _HELD_OUT_KEYS} | {"part": part}
 
 
 def _first(key: str, nodes: list[Any]) -> Any:

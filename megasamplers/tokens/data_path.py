@@ -31,6 +31,10 @@ class Entry(NamedTuple):
 Word = tuple[str, Any]  # "weight", "share", "prefix", "label" or "part", and its value.
 
 
+class NoSuchPartError(SamplerConfigError):
+    """The data has no validation or test part. A trainer may do without it."""
+
+
 def part_named(part: Any) -> str:
     return {"validation": "valid", "val": "valid"}.get(
         name := choice("part", part, (*PARTS, "validation", "val")), name
@@ -57,9 +61,7 @@ def read_entries(data_path: Any, split: Any, part: str) -> list[Entry]:
     if part in sections and (len(sections) > 1 or split is None):
         return entries
     if not entries or (split is None and part != "train"):
-        raise SamplerConfigError(
-            f'part={part}, but nothing says which documents that is. Set split, such as "969,30,1".'
-        )
+        raise NoSuchPartError(f'part={part}, but nothing says which documents that is. Set split, such as "969,30,1".')
     return entries if split is None else [entry._replace(share=_share(split, part)) for entry in entries]
 
 
@@ -73,7 +75,7 @@ def _share(split: Any, part: str) -> tuple[float, float]:
         raise SamplerConfigError(f'split={shown(split)} must be the shares of train, valid and test, like "969,30,1".')
     edges, place = [0, *accumulate((ratios / ratios.sum()).tolist())], PARTS.index(part)
     if not ratios[place]:
-        raise SamplerConfigError(f"split={shown(split)} gives the part {part} no documents.")
+        raise NoSuchPartError(f"split={shown(split)} gives the part {part} no documents.")
     return edges[place], edges[place + 1]
 
 

@@ -1,8 +1,11 @@
 """SamplerDataMixin on a real ModelPT. test_nemo_versions.py runs this file on NeMo 2.7 as well."""
 
+import multiprocessing
 import os
+import signal
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -14,8 +17,10 @@ from megasamplers import (
     MegatronPretrainingRandomSampler,
     SamplerConfigError,
     ShuffledOrder,
+    build_dataloader,
     build_sampler,
 )
+from tests.support.corpora import write_sources
 from tests.support.processes import run_ranks
 
 SIZES = {"micro_batch_size": 2, "global_batch_size": 8}
@@ -199,3 +204,66 @@ def test_a_fine_tuning_config_is_read_and_resumes_with_dropout_and_no_edit(n, tm
     assert (len(model.val_dataloader()), model.cfg.get("train_ds")) == (1, None)
     forked(1, lambda: n.fit(cfg, folder, crash_after=2, accumulate=1))
     n.training.check_same(n.training.result_of(model, trainer), forked(2, lambda: n.fit(cfg, folder, accumulate=1)), 2)
+
+
+def corpus_model(n):
+    class Model(n.Model):
+        build_dataset = n.SamplerDataMixin.build_dataset
+
+        def loss(self, batch):
+            x = (batch["tokens"][:, :3] % 7).double() / 7
+            return super().loss({"index": batch["tokens"].flatten(), "x": x, "y": batch["dataset_id"].double()})
+
+        def validation_step(self, batch, batch_idx):
+            self.evaluated += batch["tokens"][~batch["is_padding"]].tolist()
+
+        test_step = validation_step
+
+    return Model
+
+
+def test_a_corpus_needs_no_build_dataset_and_resumes_after_a_kill(n, tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("run")
+    web, code = write_sources(tmp_path_factory.mktemp("data"), web=40, code=20)
+    data = {"data_prefix": [3, web, 1, code], "splits_string": "8,1,1", "seq_length": 4, "sampler": "corpus"}
+    cfg = {"data": data, "seed": 5, "rampup_batch_size": [4, 4, 8], **SIZES}
+    monkeypatch.setattr(n, "Model", corpus_model(n))
+
+    def rows(part, **options):
+        config = {"name": "corpus", "data_path": [3, web, 1, code], "split": "8,1,1", "seq_length": 4, "seed": 5}
+        return build_dataloader(None, config, part=part, micro_batch_size=2, **options)
+
+    def killed():
+        def kill(self, trainer, *_):
+            if trainer.global_step == self.step:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        monkeypatch.setattr(n.Crash, "on_train_batch_start", kill)
+        n.fit(cfg, folder, crash_after=3, accumulate=1, max_steps=6)
+
+    unbroken = forked(1, lambda: n.fit(cfg, accumulate=1, max_steps=6))
+    steps = rows("train", global_batch_size=8, rampup_batch_size=[4, 4, 8]).global_batches(steps=6)
+    assert unbroken.seen == {s.step: sorted(torch.cat([b["tokens"] for b in s]).flatten().tolist()) for s in steps}
+    (job := multiprocessing.get_context("fork").Process(target=killed)).start()
+    job.join()
+    assert job.exitcode == -signal.SIGKILL
+    n.training.check_same(unbroken, forked(2, lambda: n.fit(cfg, folder, accumulate=1, max_steps=6)), 3)
+
+    for part, run in (("valid", n.trainer_for().validate), ("test", n.trainer_for().test)):
+        run(model := n.Model(cfg), verbose=False)
+        assert model.evaluated == [row for b in rows(part) for row in b["tokens"][~b["is_padding"]].tolist()] != []
+
+
+def test_a_corpus_takes_nemos_other_keys_also_beside_hydras_group(n, tmp_path):
+    (web,) = write_sources(tmp_path, web=40)
+    with initialize(version_base="1.3"):
+        sampler = OmegaConf.to_container(compose(overrides=["+sampler=corpus"]).sampler)
+    data = {"data_prefix": [web], "splits_string": "9,1,0", "eod_mask_loss": True, "sampler": sampler}
+    model = corpus_model(n)({"data": data, "encoder_seq_length": 4, "seed": 5, **SIZES})
+    model.tokenizer = types.SimpleNamespace(eos_id=7)
+    model.setup_training_data(model.cfg.data)
+    model.setup_test_data(model.cfg.data)
+    (rows,) = model.train_dataloader().dataset.sources.values()
+    assert (rows.seq_length, rows.seed, rows.eod_mask_loss, rows.eod_token, model._test_dl) == (4, 5, True, 7, None)
+    with pytest.raises(SamplerConfigError, match="Write build_dataset"):
+        corpus_model(n)({"train_ds": {"sampler": "shuffled"}, **SIZES})

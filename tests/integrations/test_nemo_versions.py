@@ -40,7 +40,7 @@ def test_nemo_2_passes_the_same_tests_and_those_of_its_data_sampler():
 
 @pytest.mark.long
 def test_the_oldest_transformers_passes_the_same_tests():
-    check_passes("oldest-transformers", "transformers", "4.57.1", "test_transformers.py")
+    check_passes("oldest-transformers", "transformers", "4.57.1", "test_transformers.py", "test_transformers_rows.py")
 
 
 def test_nemo_3_says_that_the_data_sampler_needs_nemo_2():

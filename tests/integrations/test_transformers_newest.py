@@ -38,7 +38,7 @@ def test_tensor_parallel_peers_get_the_same_data(f, tmp_path, monkeypatch):
     from transformers.distributed import DistributedConfig
 
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    LlamaForCausalLM(LlamaConfig(vocab_size=2 * f.model().config.vocab_size, **sizes)).save_pretrained(tmp_path)
+    LlamaForCausalLM(LlamaConfig(vocab_size=2 * f.VOCABULARY, **sizes)).save_pretrained(tmp_path)
 
     def main():
         options = {}

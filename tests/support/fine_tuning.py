@@ -26,6 +26,7 @@ _TOKENS = [TOKENIZER(line)["input_ids"] for line in LINES]
 # The tokens that occur are numbered from 1, because logits for 50,257 would take most of the time.
 _NUMBERS = {token: number for number, token in enumerate(sorted({t for line in _TOKENS for t in line}), 1)}
 DOCUMENTS = [[_NUMBERS[token] for token in line] for line in _TOKENS]
+VOCABULARY = len(_NUMBERS) + 1
 
 
 class Resumable(SamplerTrainerMixin, Trainer):
@@ -34,7 +35,7 @@ class Resumable(SamplerTrainerMixin, Trainer):
 
 def model(cls=GPT2LMHeadModel, dropout=0.0, **options):
     torch.manual_seed(0)
-    sizes = {"n_layer": 1, "n_embd": 16, "n_head": 2, "n_positions": 128, "vocab_size": len(_NUMBERS) + 1}
+    sizes = {"n_layer": 1, "n_embd": 16, "n_head": 2, "n_positions": 128, "vocab_size": VOCABULARY}
     tokens = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
     dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
     return cls(type(CONFIG)(**CONFIG.to_dict() | sizes | tokens | dropouts | options)).double()

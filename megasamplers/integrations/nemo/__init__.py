@@ -11,9 +11,10 @@ from typing import Any
 from omegaconf import OmegaConf, open_dict
 
 from megasamplers.config import build_dataloader
-from megasamplers.config.nemo import loader_settings, setting, split_node
+from megasamplers.config.nemo import corpus_settings, loader_settings, setting, split_node
 from megasamplers.errors import SamplerConfigError
 from megasamplers.loading.loader import ResumableLoader
+from megasamplers.tokens.data_path import NoSuchPartError
 
 try:
     import nemo
@@ -33,9 +34,10 @@ if _IS_NEMO_2:
 
 
 class SamplerDataMixin(abc.ABC):
-    """Gives a ModelPT its three `setup_*_data` methods, and exact resumes. The model supplies `build_dataset`.
+    """Gives a ModelPT its three `setup_*_data` methods, and exact resumes. List it before ModelPT.
 
-    List it before ModelPT among the bases. It adds a SamplerCheckpoint to the Trainer if there is none.
+    The model supplies `build_dataset`, unless the sampler is `corpus` and the config has a `data_prefix`. The mixin
+    adds a SamplerCheckpoint to the Trainer if there is none.
     """
 
     cfg: Any
@@ -48,12 +50,15 @@ class SamplerDataMixin(abc.ABC):
             raise SamplerConfigError(f"ModelPT hides the mixin's methods. Write {cls.__name__}(SamplerDataMixin, ...).")
         return super().__new__(cls)
 
-    @abc.abstractmethod
     def build_dataset(self, config: Any, split: str) -> Any:
         """The dataset for "train", "validation" or "test", or None. Its `collate_fn` is used if it has one.
 
         Without `defer_setup`, ModelPT calls this from its constructor.
         """
+        raise SamplerConfigError(
+            f"{type(self).__name__} has no dataset for {split}.\nWrite build_dataset(self, config, split), or set "
+            "sampler: corpus beside data.data_prefix."
+        )
 
     def setup_training_data(self, train_data_config: Any) -> None:
         self._train_dl = self._loader_for(train_data_config, "train")
@@ -69,9 +74,14 @@ class SamplerDataMixin(abc.ABC):
             return None
         config = config if OmegaConf.is_config(config) else OmegaConf.create(config)
         settings = loader_settings(self.cfg, config, training=split == "train")
-        dataset = self.build_dataset(config, split)
+        has_builder = getattr(self.build_dataset, "__func__", None) is not SamplerDataMixin.build_dataset
+        dataset = self.build_dataset(config, split) if has_builder else None
         if self.cfg.get("train_ds") is not None or config is not split_node(self.cfg, split):
             self._update_dataset_config(split, config)  # type: ignore[attr-defined]
+        if not has_builder:
+            eod_token = getattr(getattr(self, "tokenizer", None), "eos_id", None)
+            corpus = corpus_settings(self.cfg, split, eod_token=eod_token)
+            return _corpus_loader(corpus, split) if corpus else self.build_dataset(config, split)
         if dataset is None:
             return None
         return build_dataloader(dataset, settings, collate_fn=getattr(dataset, "collate_fn", None))
@@ -134,6 +144,15 @@ class SamplerDataMixin(abc.ABC):
         # A checkpoint moves the sampler later than this, so a resumed run counts from where the first one began.
         lengths = epoch_lengths(trainer, loader.batch_sampler, loader.consumed_samples)
         return sum(length or 0 for length in islice(lengths, max(trainer.max_epochs or 0, 0))) or None
+
+
+def _corpus_loader(settings: dict[str, Any], split: str) -> ResumableLoader | None:
+    try:
+        return build_dataloader(None, settings)
+    except NoSuchPartError:  # As with splits_string: 99,1,0.
+        if split == "train":
+            raise
+        return None
 
 
 def __getattr__(name: str) -> Any:

@@ -84,7 +84,7 @@ class MegatronDataSampler(_NeMoDataSampler, IOMixin):
         else:
             loader = self._training_loader(dataloader.dataset, options, consumed_samples or self.init_consumed_samples)
         self._check_shape(loader.batch_sampler)
-        if hasattr(self, "trainer"):
+        if hasattr(self, "_given_limit"):
             batches = cursor_of(loader.batch_sampler).plan.batches_in_step()
             self.trainer.limit_train_batches = limit_in_whole_steps(self.trainer, self._given_limit, batches)
         return loader

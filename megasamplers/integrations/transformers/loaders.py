@@ -6,14 +6,18 @@ import sys
 import warnings
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, default_collate
 
 from megasamplers.config import build_dataloader
 from megasamplers.config.samplers import keys_of, name_in
 from megasamplers.config.settings import flat_settings
 from megasamplers.errors import SamplerConfigError
 from megasamplers.integrations.accelerate import data_parallel_place
+from megasamplers.integrations.transformers.rows import TokenCollator
 from megasamplers.loading.loader import ResumableLoader
+from megasamplers.tokens.chunked import ChunkedDataset
+from megasamplers.tokens.corpus import Corpus
+from megasamplers.tokens.packed import PackedDataset
 
 _WORKER_KEYS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "multiprocessing_context")
 
@@ -39,8 +43,10 @@ def place_of(trainer: Any) -> tuple[int, int]:
 def training_loader(trainer: Any) -> ResumableLoader:
     args, dataset, settings = trainer.args, trainer.train_dataset, dict(trainer._sampler_settings)
     if not {"name", "dataloader_type"} & {*settings}:
-        settings["name"] = "shuffled"
-    if not can_be_indexed(dataset):
+        settings["name"] = "corpus" if isinstance(dataset, Corpus) or "data_path" in settings else "shuffled"
+    if dataset is None and "data_path" not in settings:
+        raise SamplerConfigError("There is nothing to train on. Give train_dataset, or a data_path in sampler=.")
+    if dataset is not None and not can_be_indexed(dataset):
         raise SamplerConfigError(
             f"train_dataset is a {type(dataset).__name__}, but a sampler needs a dataset with len() and indices.\n"
             "Load it without streaming=True, or use the Trainer without SamplerTrainerMixin."
@@ -65,16 +71,47 @@ def training_loader(trainer: Any) -> ResumableLoader:
 
 
 def evaluation_loader(trainer: Any, dataset: Any, description: str, batch_size: int) -> ResumableLoader:
-    return _loader(trainer, dataset, description, {"name": "evaluation", "micro_batch_size": batch_size})
+    with warnings.catch_warnings():  # Predictions are for each row once, in order, whatever the weights.
+        warnings.filterwarnings("ignore", "The corpus has weights")
+        return _loader(trainer, dataset, description, {"name": "evaluation", "micro_batch_size": batch_size})
 
 
 def _loader(trainer: Any, dataset: Any, description: str, settings: dict[str, Any]) -> ResumableLoader:
-    collator, datasets = trainer.data_collator, sys.modules.get("datasets")
-    if isinstance(dataset, getattr(datasets, "Dataset", ())):
+    if _is_table(dataset):
         dataset = trainer._remove_unused_columns(dataset, description)
-    else:
-        collator = trainer._get_collator_with_removed_columns(collator, description)
+    given = settings.get("collate_fn")
+    if given is None and trainer.data_collator is not trainer._default_collator:
+        given = trainer.data_collator
     defaults = {key: getattr(trainer.args, f"dataloader_{key}", None) for key in _WORKER_KEYS}
     rank, size = place_of(trainer)
-    defaults |= {"collate_fn": collator, "data_parallel_rank": rank, "data_parallel_size": size}
-    return build_dataloader(dataset, defaults | settings)
+    defaults |= {"collate_fn": given, "data_parallel_rank": rank, "data_parallel_size": size}
+    loader = build_dataloader(dataset, defaults | settings)
+    loader.collate_fn = _collator(trainer, loader, given, description)  # A config may have made the dataset.
+    return loader
+
+
+def _is_table(dataset: Any) -> bool:
+    return isinstance(dataset, getattr(sys.modules.get("datasets"), "Dataset", ()))
+
+
+def _collator(trainer: Any, loader: ResumableLoader, given: Any, description: str) -> Any:
+    dataset, removes = loader.dataset, trainer.args.remove_unused_columns
+    sources = list(dataset.sources.values()) if isinstance(dataset, Corpus) else [dataset]
+    if not all(isinstance(source, ChunkedDataset | PackedDataset) for source in sources):
+        if given is None and loader.collate_fn is not default_collate:  # The dataset's own.
+            return loader.collate_fn
+        collator = given or trainer.data_collator
+        return collator if _is_table(dataset) else trainer._get_collator_with_removed_columns(collator, description)
+
+    trainer._set_signature_columns_if_needed()
+    columns, collator = trainer._signature_columns, loader.collate_fn
+    converts = "batch" if "input_ids" in columns and "tokens" not in columns else None
+    chunked = [source for source in sources if isinstance(source, ChunkedDataset)]
+    if converts and any(source.reset_attention_mask and not source.reset_position_ids for source in chunked):
+        raise SamplerConfigError(
+            "Models of transformers don't read Megatron's attention mask, so reset_attention_mask would do nothing.\n"
+            "Set reset_position_ids=True, from which they keep documents apart."
+        )
+    if given is not None and removes and chunked:  # A collator for packed rows needs all of their keys.
+        collator, converts = trainer._get_collator_with_removed_columns(given, description), converts and "rows"
+    return TokenCollator(collator, converts, keeps_source="dataset_id" in columns or not removes)
