@@ -14,7 +14,8 @@ from megasamplers._values import MAX_SAMPLES, shown, whole
 from megasamplers.cli._checkpoint import is_checkpoint, read_checkpoint, states_in
 from megasamplers.cli._megatron import MegatronRun, read_megatron
 from megasamplers.cli._overrides import with_overrides
-from megasamplers.cli._rebuild import builder_for
+from megasamplers.cli._rebuild import builder_for, layers
+from megasamplers.cli._sources import Sources, sources_of
 from megasamplers.config import build_sampler
 from megasamplers.config.settings import flat_settings
 from megasamplers.errors import SamplerConfigError
@@ -25,8 +26,8 @@ from megasamplers.sampling.state import read_count, read_plan
 _INPUT_HELP = """\
 FILE is a sampler's config (YAML or JSON; flat, or under `sampler:`), or saved state (JSON, a torch or Lightning
 checkpoint, or Megatron's checkpoint folder). KEY=VALUE pairs override it, or stand in for it. A config needs
-total_samples, and data_parallel_size if that isn't 1. Overrides on saved state apply from its position on, as at
-a restart."""
+total_samples or a data_path, and data_parallel_size if that isn't 1. Overrides on saved state apply from its
+position on, as at a restart."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Run:
     consumed_samples: int
     build: Callable[..., Sampler]  # A new sampler with the run's settings, and keywords that override them.
     megatron: MegatronRun | None = None
+    sources: Sources | None = None  # Of a corpus.
+    train_samples: Any = None
 
     def plan_at(self, position: int) -> Plan:
         """The plan with the layout that the run had, or will have, at `position`."""
@@ -62,7 +65,7 @@ class _Parser(argparse.ArgumentParser):
 
 def add_horizon(parser: argparse.ArgumentParser) -> None:
     group = parser.add_mutually_exclusive_group()
-    group.add_argument("--steps", metavar="N", help="the length of the run (default: to the end of the current epoch)")
+    group.add_argument("--steps", metavar="N", help="the length of the run (default: train_samples, or this epoch)")
     group.add_argument("--epochs", metavar="N", help="the same in epochs")
     group.add_argument("--samples", metavar="N", help="the same in samples")
 
@@ -76,8 +79,12 @@ def horizon(run: Run, arguments: argparse.Namespace) -> int:
         return steps.floor(whole("--samples", arguments.samples, 1))
     if arguments.epochs is None and run.megatron and run.megatron.job:
         return max(steps.floor(run.megatron.job.samples), run.consumed_samples)
+    if arguments.epochs is None and run.train_samples is not None and run.plan.epoch_end == "full":
+        return max(steps.floor(whole("train_samples", run.train_samples, 1)), run.consumed_samples)
     if arguments.epochs is None:
         return min(steps.ceil(order.epoch_start(order.epoch_at(max(run.consumed_samples - 1, 0)) + 1)), MAX_SAMPLES)
+    if getattr(layers(order)[1], "sources_changed", False):
+        raise SamplerConfigError("--epochs has no meaning now that the run's sources have changed. Give --steps.")
     end = order.epoch_start(whole("--epochs", arguments.epochs, 1))
     return steps.ceil(whole("consumed_samples after --epochs", end))
 
@@ -110,13 +117,17 @@ def read_run(inputs: list[str], state_file: str | None, key: str | None) -> Run:
         count, plan = read_count(state), read_plan(state)
         build = builder_for(plan, count, settings)
         if not settings:
-            return Run(plan, count, build, megatron)
+            return Run(plan, count, build, megatron, sources_of(plan))
     sampler = build() if state is None else build(consumed_samples=0)
     if state is not None:
         sampler.load_state_dict(state)
     plan = cursor_of(sampler).plan
     plan.layout.check_steps(plan.steps, sampler.consumed_samples)
-    return Run(plan, sampler.consumed_samples, build, megatron)
+    sources = sources_of(plan, getattr(sampler, "corpus", None))
+    if sources and plan.costs:
+        plan = replace(plan, costs=plan.costs._replace(sizes=sources.row_sizes))
+    train_samples = flat_settings(settings, {}).get("train_samples")
+    return Run(plan, sampler.consumed_samples, build, megatron, sources, train_samples)
 
 
 def _builder_from(settings: dict[str, Any]) -> Callable[..., Sampler]:

@@ -32,17 +32,6 @@ LATER = {"skip_steps": [3, 9], "changes": {80: {"web": 1, "code": 2, "unused": 0
 RANDOM = {"name": "random", "total_samples": 60, "seed": 3, "micro_batch_size": 2, "global_batch_size": 12}
 
 
-@pytest.fixture
-def ask(capsys):
-    def run(*arguments, code=0, text=False):
-        capsys.readouterr()
-        assert main([*map(str, arguments), *([] if text or code == 2 else ["--json"])]) == code, capsys.readouterr().err
-        output = capsys.readouterr()
-        return output.err if code == 2 else output.out if text else json.loads(output.out)
-
-    return run
-
-
 def write(path, tree):
     path.write_text(json.dumps(tree) if path.suffix == ".json" else yaml.safe_dump(tree, sort_keys=False))
     return path
