@@ -11,6 +11,7 @@ from typing import Any
 
 from megasamplers._files import read_tree
 from megasamplers._values import MAX_SAMPLES, shown, whole
+from megasamplers.cli._balance import COST_KEYS, needed_for_costs, with_costs
 from megasamplers.cli._checkpoint import is_checkpoint, read_checkpoint, states_in
 from megasamplers.cli._megatron import MegatronRun, read_megatron
 from megasamplers.cli._overrides import with_overrides
@@ -41,7 +42,14 @@ class Run:
 
     def plan_at(self, position: int) -> Plan:
         """The plan with the layout that the run had, or will have, at `position`."""
-        return replace(self.plan, layouts=tuple(entry for entry in self.plan.layouts if entry[0] <= position))
+        plan = replace(self.plan, layouts=tuple(entry for entry in self.plan.layouts if entry[0] <= position))
+        if plan.layout.name == "balanced" and not plan.costs:
+            needed = " and ".join(f"{key}=..." for key in needed_for_costs(self.sources))
+            raise SamplerConfigError(
+                "That step was balanced, so its ranks depend on what its rows cost, which state doesn't hold.\n"
+                f"Add the run's {needed}, or give the config, and the state with --state."
+            )
+        return plan
 
 
 def parser_for(command: str, description: str, examples: str) -> argparse.ArgumentParser:
@@ -89,7 +97,10 @@ def horizon(run: Run, arguments: argparse.Namespace) -> int:
     return steps.ceil(whole("consumed_samples after --epochs", end))
 
 
-def read_run(inputs: list[str], state_file: str | None, key: str | None) -> Run:
+def read_run(
+    inputs: list[str], state_file: str | None, key: str | None, as_saved: Callable[[Plan], bool] | None = None
+) -> Run:
+    """Where `as_saved` holds for the state's plan, that is the run, and the settings are only for `build`."""
     files = [item for item in inputs if "=" not in item or os.path.exists(item) or item.endswith((".ckpt", ".pt"))]
     overrides = [item for item in inputs if item not in files]
     if len(files) > 1:
@@ -109,25 +120,23 @@ def read_run(inputs: list[str], state_file: str | None, key: str | None) -> Run:
         if (state := read(state_file, key)[1]) is None:
             raise SamplerConfigError(f"--state {state_file} holds no sampler's state.")
 
-    settings = with_overrides(tree, overrides)
+    settings, for_costs = with_overrides(tree, overrides), {}
     build: Callable[..., Sampler]
     if state is None or tree or "name" in settings or "dataloader_type" in settings:
         build = _builder_from(settings)
     else:
-        count, plan = read_count(state), read_plan(state)
-        build = builder_for(plan, count, settings)
-        if not settings:
-            return Run(plan, count, build, megatron, sources_of(plan))
-    sampler = build() if state is None else build(consumed_samples=0)
-    if state is not None:
-        sampler.load_state_dict(state)
-    plan = cursor_of(sampler).plan
-    plan.layout.check_steps(plan.steps, sampler.consumed_samples)
-    sources = sources_of(plan, getattr(sampler, "corpus", None))
-    if sources and plan.costs:
-        plan = replace(plan, costs=plan.costs._replace(sizes=sources.row_sizes))
-    train_samples = flat_settings(settings, {}).get("train_samples")
-    return Run(plan, sampler.consumed_samples, build, megatron, sources, train_samples)
+        for_costs = {key: settings.pop(key) for key in COST_KEYS if key in settings}
+        build = builder_for(read_plan(state), read_count(state), settings)
+    if state is not None and (not settings or (as_saved and as_saved(read_plan(state)))):
+        plan, count, corpus = read_plan(state), read_count(state), None
+    else:
+        sampler = build() if state is None else build(consumed_samples=0)
+        if state is not None:
+            sampler.load_state_dict(state)
+        plan, count, corpus = cursor_of(sampler).plan, sampler.consumed_samples, getattr(sampler, "corpus", None)
+        plan.layout.check_steps(plan.steps, count)
+    sources, train_samples = sources_of(plan, corpus), flat_settings(settings, {}).get("train_samples")
+    return Run(with_costs(plan, sources, for_costs), count, build, megatron, sources, train_samples)
 
 
 def _builder_from(settings: dict[str, Any]) -> Callable[..., Sampler]:

@@ -111,7 +111,7 @@ def _positions(plan: Plan, start: int, stop: int, only_rank: int | None) -> dict
 
 def _row(sources: Sources, index: int, epoch: int, decode: Decode | None, missing: list[str]) -> dict[str, Any]:
     place, number = sources.source_of(index)
-    row = {**sources.origin(index), "epoch": epoch, "documents": None}
+    row: dict[str, Any] = {**sources.origin(index), "epoch": epoch, "documents": None}
     try:
         rows = sources.rows(place)
     except NoFilesError as error:
@@ -137,7 +137,7 @@ def _samples(report: dict[str, Any]) -> list[str]:
 
 def _documents(report: dict[str, Any]) -> list[str]:
     """A line for each piece of a document. repr() escapes all that could steer a terminal, and keeps other scripts."""
-    lines = []
+    lines: list[tuple[Any, ...]] = []
     for rank in report["ranks"]:
         for number, (batch, rows) in enumerate(zip(rank["micro_batches"], rank["sources"], strict=True)):
             for row in rows:

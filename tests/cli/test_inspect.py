@@ -99,7 +99,11 @@ def test_show_reads_every_samplers_state_also_with_another_layout(kind, ask, tmp
         resumed = kind(rank=1, size=size)
         resumed.load_state_dict(first.state_dict())
         expected = [index for batch in take(resumed, 1 if kind.whole_steps else 6 // size) for index in batch]
+        if kind.name == "balanced layout":
+            assert "lengths=... and hidden_size=..." in ask("show", file, *overrides, "--step", step, code=2)
+            overrides += [f"lengths={[i * 7 % 11 for i in range(first.total_samples)]}", "hidden_size=4096"]
         (rank,) = ask("show", file, *overrides, "--step", step, "--rank", 1)["ranks"]
+        assert rank == ask("show", file, *overrides, "--step", step)["ranks"][1]
         assert [index for batch in rank["micro_batches"] for index in batch] == expected
 
 
