@@ -59,6 +59,11 @@ class Reader:
         self._tell_epoch()
         self.start = Position(skip=skip, saved=self._save())  # Where reading begins when it next has to.
 
+    @property
+    def must_replay(self) -> bool:
+        """Whether the next `read` begins by reading batches only to discard them."""
+        return self._rounds is None and bool(self.start.skip or (self.start.batches and not self._resumable))
+
     def read(self) -> tuple[Round, bool]:
         """The next round, and whether it ends the pass. An empty pass is one round of no batches."""
         if self._failure is not None:

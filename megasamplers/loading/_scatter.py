@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import pickle
+import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+
+_SIGN_OF_LIFE = 0.5  # Seconds. Well under any group's timeout.
 
 
 class Parcel(NamedTuple):
@@ -79,33 +83,73 @@ class Scatter:
             parcel = parcels[0]
         else:
             parcel = self._receive()
-        value = parcel.unpack(lambda tensor: tensor.to(device or "cpu", non_blocking=non_blocking and bool(device)))
+        device = device or torch.device("cpu")
+        non_blocking = non_blocking and device.type != "cpu"  # Nothing would wait for a copy from a GPU to the host.
+        value = parcel.unpack(lambda tensor: tensor.to(device, non_blocking=non_blocking))
         if isinstance(value, _Failure):
             raise value.error from RuntimeError(f"The rank that reads failed:\n{value.trace}")
         return value
 
+    # Every message has three parts: a length, a label of that length, and the tensors that the label describes.
+    # NCCL pairs a batch of sends with a batch of receives only, so both sides make one batch of each part.
+
     def _send(self, parcels: list[Parcel]) -> None:
-        sending: list[tuple[Any, torch.Tensor]] = []  # Holds each buffer until it has gone.
-        for rank, parcel in enumerate(parcels, start=1):
-            label = pickle.dumps((parcel.pickled, [(tuple(tensor.shape), tensor.dtype) for tensor in parcel.tensors]))
-            length = torch.tensor([len(label)], device="cpu")
-            for part in (length, torch.frombuffer(bytearray(label), dtype=torch.uint8), *parcel.tensors):
-                if part.numel():
-                    data = _as_bytes(part).to(wire_of(self._group))
-                    sending.append((dist.isend(data, group=self._group, group_dst=rank), data))
-        for work, _ in sending:
-            work.wait()
+        labels = [pickle.dumps((one.pickled, [(tuple(t.shape), t.dtype) for t in one.tensors])) for one in parcels]
+        self._send_parts(
+            [[torch.tensor([len(label)], device="cpu")] for label in labels],
+            [[torch.frombuffer(bytearray(label), dtype=torch.uint8)] for label in labels],
+            [parcel.tensors for parcel in parcels],
+        )
+
+    def _send_parts(self, *parts: list[list[torch.Tensor]]) -> None:
+        """A part has a list of tensors for each rank after the first."""
+        batches = [  # They hold each buffer until it has gone.
+            [
+                dist.P2POp(dist.isend, _as_bytes(tensor).to(wire_of(self._group)), group=self._group, group_peer=rank)
+                for rank, tensors in enumerate(part, start=1)
+                for tensor in tensors
+                if tensor.numel()
+            ]
+            for part in parts
+        ]
+        _complete(*batches)
 
     def _receive(self) -> Parcel:
-        length = self._receive_tensor((1,), torch.int64).item()
-        pickled, layouts = pickle.loads(self._receive_tensor((int(length),), torch.uint8).cpu().numpy().tobytes())
-        return Parcel(pickled, [self._receive_tensor(shape, dtype) for shape, dtype in layouts])
+        while not (length := int(self._receive_part([((1,), torch.int64)])[0].item())):  # 0 is a sign of life.
+            pass
+        pickled, layouts = pickle.loads(self._receive_part([((length,), torch.uint8)])[0].cpu().numpy().tobytes())
+        return Parcel(pickled, self._receive_part(layouts))
 
-    def _receive_tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        tensor = torch.empty(shape, dtype=dtype, device=wire_of(self._group))
-        if tensor.numel():
-            dist.recv(_as_bytes(tensor), group=self._group, group_src=0)
-        return tensor
+    def _receive_part(self, layouts: list[tuple[tuple[int, ...], torch.dtype]]) -> list[torch.Tensor]:
+        tensors = [torch.empty(shape, dtype=dtype, device=wire_of(self._group)) for shape, dtype in layouts]
+        buffers = [_as_bytes(tensor) for tensor in tensors if tensor.numel()]
+        _complete([dist.P2POp(dist.irecv, buffer, group=self._group, group_peer=0) for buffer in buffers])
+        return tensors
+
+    @contextlib.contextmanager
+    def keeping_alive(self) -> Iterator[None]:
+        """For slow work inside `produce`: the waiting ranks hear from the first before their group times out."""
+        if self._size == 1:
+            yield
+            return
+        done, device = threading.Event(), torch.empty(0, device=wire_of(self._group)).device
+
+        def signal() -> None:
+            torch.get_device_module(device).set_device(device)  # Each thread has a current device of its own.
+            while not done.wait(_SIGN_OF_LIFE):
+                self._send_parts([[torch.zeros(1, dtype=torch.int64, device="cpu")]] * (self._size - 1))
+
+        (thread := threading.Thread(target=signal, daemon=True)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+
+def _complete(*batches: list[dist.P2POp]) -> None:
+    for work in [work for batch in batches if batch for work in dist.batch_isend_irecv(batch)]:
+        work.wait()
 
 
 def wire_of(group: dist.ProcessGroup | None) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,13 +10,14 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from megasamplers._values import flag, shown, whole
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.loading._reader import Position, Reader, samplers_of
 from megasamplers.loading._rows import Share, SliceFn, count_rows, deal, split, whole_share
 from megasamplers.loading._scatter import Scatter
-from megasamplers.ranks import NoGroupYetError, find_ranks
+from megasamplers.ranks import NoGroupYetError, data_parallel_group, find_ranks
 from megasamplers.sampling.token_budget import BudgetSampler
 
 __all__ = ["DispatchLoader"]
@@ -56,7 +58,7 @@ class DispatchLoader:
         self,
         loader: Iterable[Any] | None,
         *,
-        group: dist.ProcessGroup | None = None,
+        group: Any = None,
         split_batches: bool = False,
         replicate: bool = False,
         drop_last: bool | None = None,
@@ -153,7 +155,8 @@ class DispatchLoader:
 
         def seek() -> list[_Status]:
             epoch, position = _read_state(state)
-            self._reader.seek(epoch, position, self._status.position)
+            with self._scatter.keeping_alive():  # A loader may replay its data to load a state.
+                self._reader.seek(epoch, position, self._status.position)
             return self._statuses(self._reader.start)
 
         self._status = self._scatter(seek)
@@ -169,7 +172,9 @@ class DispatchLoader:
         return [_Status(self._reader.epoch, position, self._reader.next_length(position))] * self._size
 
     def _next_messages(self) -> list[_Message]:
-        (batches, position), last = self._reader.read()
+        # Otherwise a reader that hangs should make the others time out.
+        with self._scatter.keeping_alive() if self._reader.must_replay else contextlib.nullcontext():
+            (batches, position), last = self._reader.read()
         status = self._statuses(position)[0]
         if position.saved and position.saved == self._status.position.saved:  # Every rank has it, and it may be large.
             status = _with_saved(status, b"")
@@ -189,7 +194,9 @@ def _with_saved(status: _Status, saved: bytes | None) -> _Status:
     return status._replace(position=status.position._replace(saved=saved))
 
 
-def _find_group(group: dist.ProcessGroup | None) -> tuple[dist.ProcessGroup | None, int, int]:
+def _find_group(group: Any) -> tuple[dist.ProcessGroup | None, int, int]:
+    if isinstance(group, DeviceMesh):  # Any one dimension will do, as with `replicate` for tensor-parallel peers.
+        group = group.get_group() if group.ndim == 1 else data_parallel_group(group)
     if group is None and dist.is_available() and dist.is_initialized():
         megatron = sys.modules.get("megatron.core.parallel_state")
         in_megatron = megatron is not None and megatron.model_parallel_is_initialized()
@@ -205,8 +212,15 @@ def _find_group(group: dist.ProcessGroup | None) -> tuple[dist.ProcessGroup | No
 
 
 def _device(device: torch.device | str | int | None) -> torch.device | None:
+    """Without an index, as in "cuda", it stays so: each batch goes to the device that is current by then."""
     try:
-        return None if device is None else torch.empty(0, device=device).device
+        if device is None:
+            return None
+        named = torch.device(device)
+        module = getattr(torch, named.type, None)
+        if named.index is None and hasattr(module, "is_available") and module.is_available():  # type: ignore[union-attr]
+            return named
+        return torch.empty(0, device=named).device
     except (RuntimeError, TypeError, AssertionError) as error:  # The last is how a CPU build refuses CUDA.
         reason = str(error).partition("\n")[0]
         raise SamplerConfigError(f"device={shown(device)} can't be used: {reason}") from None
