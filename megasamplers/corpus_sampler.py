@@ -13,8 +13,9 @@ from megasamplers._values import MAX_SAMPLES, differences, shown, whole
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import Order, ShuffledOrder
 from megasamplers.orders.base import mismatch
-from megasamplers.orders.corpus import CorpusOrder
-from megasamplers.orders.corpus_edits import MixSettings, describe_edit, reweighted
+from megasamplers.orders.corpus import CorpusOrder, Source
+from megasamplers.orders.corpus_edits import MixSettings, Run, describe_edit, reweighted
+from megasamplers.orders.corpus_sources import are_apart
 from megasamplers.orders.skipping import SkippingOrder
 from megasamplers.ranks import Ranks
 from megasamplers.samplers import EvaluationSampler, PretrainingSampler
@@ -23,6 +24,7 @@ from megasamplers.sampling.cursor import Pass
 from megasamplers.sampling.layout import Layout
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.sampler import logger
+from megasamplers.sampling.steps import Steps
 
 if TYPE_CHECKING:
     from megasamplers.tokens.corpus import Corpus
@@ -33,44 +35,60 @@ class CorpusSampler(PretrainingSampler):
 
     def __init__(self, corpus: Corpus, mix: MixSettings, **options: Any) -> None:
         self.corpus, self._mix, self._warned = corpus, mix, False
-        super().__init__(mix.order(None, 0), **{"layout": "mixed", **options})
+        self._asked_early: dict[int, Mapping[str, float]] = {}  # By step. A trainer may load its checkpoint later.
+        super().__init__(mix.order(), **{"layout": "mixed", **options})
         self._attach(corpus, None)
 
     def reweight(self, weights: Mapping[str, float], at_step: int | None = None) -> None:
         """See `ResumableLoader.reweight`."""
         cursor, new = self._planned(), self.corpus.weights_from(weights, "reweight", others=0)
-        plan, cut = cursor.plan, SkippingOrder(cursor.plan.order, ())
-        earliest = plan.steps.ceil(cursor.count)
-        position = earliest if at_step is None else plan.steps.after(whole("at_step", at_step, 1) - 1)
-        order = reweighted(_mix_in(plan), cut.uncut(position), new)
-        if position >= earliest:
+        plan, cut, next_step = cursor.plan, SkippingOrder(cursor.plan.order, ()), self._next_step()
+        step = next_step if at_step is None else whole("at_step", at_step, 1)
+        position = whole(f"consumed_samples at at_step={step}", plan.steps.after(step - 1))
+        order = reweighted(_mix_in(plan), cut.reached(position), step, new)
+        if step >= next_step:
             cursor.amend(self._with_limits(replace(plan, order=order.skipping(cut.ranges), has_past=True)), position)
         elif order != cut.order:  # A script that is run again from a later checkpoint asks for what has happened.
             raise SamplerConfigError(
-                f"at_step={at_step} has passed: the next step is {plan.steps.count(earliest) + 1}. The past can't "
-                "change. Leave at_step out, or give a later one."
+                f"at_step={at_step} has passed: the next step is {next_step}. The past can't change. Leave at_step "
+                "out, or give a later one."
             )
+        if at_step and not cursor.handed_out:
+            self._asked_early[step] = dict(weights)
 
-    def _order_after(self, layout: Layout, count: int, past: Plan | None) -> Order:
+    def _next_step(self) -> int:
+        """The next to begin."""
+        steps = self._cursor.plan.steps
+        return steps.count(steps.ceil(self._cursor.count)) + 1
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        super().load_state_dict(state, strict)
+        for step, weights in [] if self._cursor.handed_out else sorted(self._asked_early.items()):
+            if step >= self._next_step():
+                self.reweight(weights, step)
+
+    def _order_after(self, layout: Layout, steps: Steps, count: int, past: Plan | None) -> Order:
+        run = Run(steps.after, SkippingOrder(self._skips.cut(self._order, steps, None), ()).reached)
         if not past:
-            return self._order
+            return self._mix.order(run=run) if self._skips and self._mix.caps else self._order
         cut = SkippingOrder(past.order, ())
         if not isinstance(cut.order, CorpusOrder):
             raise mismatch("the kind of order", cut.order.kind, CorpusOrder.kind)
-        return self._mix.order(cut.order, cut.reached(count))
+        return self._mix.order(cut.order, cut.reached(count), run)
 
     def _make_plan(self, ranks: int, count: int, past: Plan | None) -> Plan:
         return self._with_limits(super()._make_plan(ranks, count, past))
 
     def _with_limits(self, plan: Plan) -> Plan:
-        order, caps = _mix_in(plan), self._mix.caps
-        passed = [(MAX_SAMPLES, "")]  # An amended mix may pass a cap that this one doesn't.
+        order, caps, cut = _mix_in(plan), self._mix.caps, SkippingOrder(plan.order, ())
+        passed = [(MAX_SAMPLES, "")] if caps else []  # An amended mix may pass a cap that this one doesn't.
         for source, rows in zip(order.listed, caps.rows.tolist(), strict=True) if caps else ():
             if rows < MAX_SAMPLES and (position := order.position_of_turn(source, int(rows))) is not None:
-                passed.append((SkippingOrder(plan.order, ()).after_cuts(position), order.sources[source].name))
-        position, name = min(passed)
-        warning = caps and (position, f"The run has now gone through {name} more often than max_epochs allows.")
-        return replace(plan, warning=warning, has_epochs=not order.sources_changed)
+                message = (
+                    f"The run has now gone through {order.sources[source].name} more often than max_epochs allows."
+                )
+                passed.append((cut.after_cuts(position), message))
+        return replace(plan, warnings=tuple(sorted(passed)), has_epochs=not order.sources_changed)
 
     def _check_start(self, plan: Plan, ranks: Ranks, count: int, may_refuse: bool) -> None:
         if count and not (plan.has_past or ranks.rank or self._warned or self._cursor.handed_out):
@@ -116,21 +134,27 @@ class HeldOutSampler(EvaluationSampler):
     def __init__(self, corpus: Corpus, mix: MixSettings, **options: Any) -> None:
         self.corpus = corpus
         by_size = np.allclose(mix.stages[0] / mix.stages[0].sum(), np.array(corpus.sizes) / len(corpus), atol=0)
-        self._order = ShuffledOrder(len(corpus), mix.seed) if by_size else mix.order(None, 0)
+        self._order = ShuffledOrder(len(corpus), mix.seed) if by_size else mix.order()
         super().__init__(len(corpus), **options)
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """It starts at 0 whatever was saved, so edited sources can't make it repeat anything."""
+        super().load_state_dict(state, strict=False)
 
     def _unpadded_order(self) -> Order:
         return self._order
 
 
 def warn_of_copies(mix: MixSettings) -> None:
-    names: dict[tuple[str, str], str] = {}
+    by_data: dict[str, list[Source]] = {}
     for source in mix.sources:
-        if (first := names.setdefault((source.identity, str(source.options)), source.name)) != source.name:
-            message = (
-                f"The sources {shown(first)} and {shown(source.name)} seem to hold the same data, so it is repeated."
-            )
-            return warnings.warn(message, stacklevel=2)
+        for other in by_data.setdefault(source.identity, []):
+            if not are_apart(other, source):
+                names = f"{shown(other.name)} and {shown(source.name)}"
+                return warnings.warn(
+                    f"The sources {names} seem to hold the same data, so it is repeated.", stacklevel=2
+                )
+        by_data[source.identity].append(source)
 
 
 def _mix_in(plan: Plan) -> CorpusOrder:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 GRAIN_PYTHON = HERE.parent / ".venv/peers/grain/bin/python"
+PACKERS_PYTHON = HERE.parent / ".venv/peers/packers/bin/python"
 
 # The largest power of ten that each is run at: past it, it would need more than 8 GB.
 LARGEST = {
@@ -125,11 +126,12 @@ def blends(arguments):
 
 
 def script(name):
-    return lambda arguments: subprocess.run([sys.executable, HERE / f"benchmarks/{name}.py"], check=True)
+    python = PACKERS_PYTHON if name == "packing" else sys.executable
+    return lambda arguments: subprocess.run([python, HERE / f"benchmarks/{name}.py"], check=True)
 
 
 PARTS = {"targets": targets, "scaling": scaling, "blends": blends} | {
-    n: script(n) for n in ("batch_by_size", "dispatch")
+    n: script(n) for n in ("loader", "corpus", "packing", "batch_by_size", "dispatch")
 }
 
 if __name__ == "__main__":

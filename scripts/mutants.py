@@ -101,8 +101,8 @@ MUTANTS = {
     ),
     "restarts' skips are cut in reverse": Mutant(
         "sampling/skips.py",
-        "_composed(lists).ranges",
-        "_composed(lists[::-1]).ranges",
+        "_composed(lists or [[]])",
+        "_composed(lists[::-1] or [[]])",
         "cli/test_costs.py 300_restarts",
     ),
     "every epoch has the first one's seed": Mutant(
@@ -121,10 +121,28 @@ MUTANTS = {
         "sampling/test_engine.py skipped_steps_vanish",
     ),
     "sources start again at a change": Mutant(
-        "orders/blended.py",
-        "turn + self._drawn_before[stage][source]",
-        "turn",
-        "orders/test_blended.py every_source_goes_on",
+        "orders/mix.py", "counts + self._before.take(nodes)", "counts", "orders/test_blended.py every_source_goes_on"
+    ),
+    "rounding is forgotten at a change": Mutant(
+        "orders/corpus.py", "carry=True", "carry=False", "tokens/test_corpus.py rare_source"
+    ),
+    "a source keeps its first epoch's rows": Mutant(
+        "orders/corpus.py",
+        "turns // self._rows[sources]",
+        "turns * 0",
+        "tokens/test_corpus.py (any_restarts and 0-chunk)",
+    ),
+    "a moved source passes for a new one": Mutant(
+        "orders/corpus_sources.py",
+        "unclaimed.get(source.identity, {})",
+        "unclaimed.get(source.identity, {}) if needs_name else {}",
+        "tokens/test_corpus.py (any_restarts and 0-chunk)",
+    ),
+    "what was read ahead outlives a reweight": Mutant(
+        "loading/loader.py", "if wanted.still_wanted(fetched):", "if True:", "tokens/test_corpus.py inside_a_loop"
+    ),
+    "a packed row takes its neighbour's slots": Mutant(
+        "tokens/best_fit.py", "inside + int(self._first_row[node])", "inside", "tokens/test_packed.py as_few_as"
     ),
     "the loader begins a sequential pass again": Mutant(
         "loading/loader.py", "cursor.start = Start.LAST_STEP", "pass", "loading/test_loader.py does_not_begin_again"

@@ -24,6 +24,7 @@ _HELD_OUT_KEYS = ("global_batch_size", "data_parallel_rank", "data_parallel_size
 def corpus_in(values: dict[str, Any], data: Any, row_defaults: Mapping[str, Any]) -> Corpus:
     """Takes the keys that describe rows out of `values`. Hydra gives them all, so a default counts as not given."""
     from megasamplers.tokens.corpus import Corpus
+    from megasamplers.tokens.data_path import part_named
 
     rows = {key: values.pop(key, None) for key in row_defaults}
     rows = {key: value for key, value in rows.items() if value is not None and value != row_defaults[key]}
@@ -33,7 +34,11 @@ def corpus_in(values: dict[str, Any], data: Any, row_defaults: Mapping[str, Any]
         seq_length, seed, weights = values["seq_length"], values["seed"], values.pop("weights", None)
         return Corpus.from_data_path(rows.pop("data_path"), seq_length, seed=seed, weights=weights, **rows)
     corpus = data if isinstance(data, Corpus) else Corpus({"data": data})
-    values["part"] = rows.pop("part", corpus.part)
+    values["part"] = part = part_named(rows.pop("part", corpus.part or "train"))
+    if corpus.part not in (None, part):
+        raise SamplerConfigError(
+            f"part={part}, but the corpus holds the part {corpus.part}. Build it with part={part}."
+        )
     for key in rows:
         raise SamplerConfigError(
             f"{key} is for building a corpus, but one was passed. Remove it, or pass None as the data."
@@ -70,7 +75,7 @@ def corpus_sampler(
     seed, stages = whole("seed", seed, 0, 2**64 - 1), {0: _first_weights(corpus, weights, temperature)}
     fingerprints = zip(corpus.names, corpus.fingerprint.values(), strict=True)
     sources = [Source(name, **fingerprint) for name, fingerprint in fingerprints]
-    if part_named(part or corpus.part) != "train":
+    if part_named(part or corpus.part or "train") != "train":
         # One config serves all parts, and what it says about the course of the run is for training alone.
         options = {key: value for key, value in extras.items() if key in _HELD_OUT_KEYS}
         if size := checked_size("global_batch_size", options.get("global_batch_size")):

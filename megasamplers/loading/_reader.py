@@ -43,6 +43,8 @@ class Reader:
     def __init__(self, loader: Any, per_round: int, skip: int, min_rows: int | None, keep_filler: bool) -> None:
         self._loader, self._per_round, self._min_rows = loader, per_round, min_rows
         self._resumable = isinstance(loader, ResumableLoader)
+        if self._resumable:
+            loader.read_ahead_by = "A DispatchLoader"
         self._stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
         self._restarts = not self._stateful and (
             isinstance(loader, Sequence)

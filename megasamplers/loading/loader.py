@@ -72,6 +72,7 @@ class ResumableLoader(DataLoader[Any]):
         if cursor.start is Start.UNFINISHED_PASS:  # That is for plain loaders, whose workers run the sampler ahead.
             cursor.start = Start.LAST_STEP
         self.is_padding: list[bool] = []
+        self.read_ahead_by = ""
         self._inner: DataLoader[Fetched] | None = None
 
     @property
@@ -144,6 +145,8 @@ class ResumableLoader(DataLoader[Any]):
         """
         if not hasattr(self.batch_sampler, "reweight"):
             raise SamplerConfigError("reweight needs a loader over the training part of a corpus, with name: corpus.")
+        if self.read_ahead_by:
+            raise SamplerConfigError(f"{self.read_ahead_by} reads this loader ahead of training. Use the key changes.")
         self.batch_sampler.reweight(weights, at_step)
 
     def stop_workers(self) -> None:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from megasamplers._values import flag, listed, shown, whole
+from megasamplers._values import flag, listed, pairs, shown, whole
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders.base import Order, groups, mismatch, require_same
 from megasamplers.orders.keyed import derive_one
@@ -38,7 +38,8 @@ class CorpusOrder(Order):
     `sources` only ever grows, so a source keeps its place in the mix and its count of rows given, also while it is
     out of use. `listed` is the places of today's sources, in the order in which indices count through them. Indices of
     the others, which only the past has, follow after. There is a row of `weights` for each of `starts`. `by_hand` and
-    `configured` are only for `corpus_edits`: the starts that came from `reweight`, and what the config last said.
+    `configured` are only for `corpus_edits`: the starts that came from `reweight`, with their steps, and what
+    the config last said.
     """
 
     kind = "corpus"
@@ -61,7 +62,9 @@ class CorpusOrder(Order):
             whole("a place in listed", n, 0, len(self.sources) - 1) for n in _as_tuple("listed", listed)
         )
         self.starts = tuple(whole("a position in starts", start) for start in _as_tuple("starts", starts))
-        self.by_hand = tuple(whole("a position in by_hand", start) for start in _as_tuple("by_hand", by_hand))
+        self.by_hand = tuple(
+            (whole("a position", start), whole("a step", n, 1)) for start, n in pairs("by_hand", by_hand)
+        )
         self.weights, self.configured = weights, configured
         if len({*self.listed}) != len(self.listed):
             raise SamplerConfigError(f"listed={shown(self.listed)} names a source twice.")

@@ -8,19 +8,30 @@ from __future__ import annotations
 
 import hashlib
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from megasamplers._values import differences, shown
+from megasamplers._values import shown
 from megasamplers.errors import StateMismatchError
 from megasamplers.orders.base import mismatch
 from megasamplers.orders.caps import Caps
 from megasamplers.orders.corpus import CorpusOrder, Source, decoded, encoded, normalised
+from megasamplers.orders.corpus_sources import matched
 
 Stages = dict[int, np.ndarray]  # The weights from each position on.
+
+
+class Run(NamedTuple):
+    """Turns what a trainer counts into positions in the mix, where skipped rows count too."""
+
+    steps_end: Callable[[int], int]
+    after_samples: Callable[[int], int]
+
+    def before_step(self, step: int) -> int:
+        return self.after_samples(self.steps_end(step - 1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,51 +43,59 @@ class MixSettings:
     stages: Stages
     caps: Caps | None
 
-    def order(self, saved: CorpusOrder | None, position: int) -> CorpusOrder:
-        sources, listed = _matched(self.sources, saved.sources if saved else (), saved.listed if saved else ())
+    def order(self, saved: CorpusOrder | None = None, position: int = 0, run: Run | None = None) -> CorpusOrder:
+        """The order that has the past of `saved` up to `position`."""
+        sources, listed = matched(self.sources, saved.sources if saved else (), saved.listed if saved else ())
         if saved and saved.seed != self.seed:
             raise mismatch("seed", saved.seed, self.seed)
         wanted = {start: normalised(_spread(row, listed, len(sources))) for start, row in sorted(self.stages.items())}
         caps = self.caps and self.caps.spread(sources, listed, in_use=np.any(list(wanted.values()), axis=0))
+        if caps and run:  # Skipped rows count as given.
+            caps = caps._replace(train_samples=run.after_samples(caps.train_samples))
         configured: dict[str, Any] = {"first": encoded(wanted[0]), "caps": caps and caps.summary()}
         configured["stages"] = [[start, _digest(weights)] for start, weights in wanted.items()]
         if not saved:
             stages = caps.applied(wanted, np.zeros(len(sources), np.int64)) if caps else wanted
-            return _order(self.seed, sources, listed, stages, (), configured, False)
+            return _order(self.seed, sources, listed, stages, {}, configured, False)
 
+        _refuse_return_to_removed(saved, position)
+        edited = _at(dict(saved.configured["stages"]), position) != _at(dict(configured["stages"]), position)
+        if not edited:
+            _refuse_hidden_edit(saved, configured, wanted[0], listed, position)
         added = (0, len(sources) - len(saved.sources))
         history = dict(zip(saved.starts, np.pad(saved.table, ((0, 0), added)), strict=True))
-        in_force, before = history[_start_of(history, position)], saved.configured
-        same_now = _at(dict(before["stages"]), position) == _at(dict(configured["stages"]), position)
-        if same_now:
-            _refuse_hidden_edit(saved, configured, wanted[0], listed, position)
-        by_hand = [start for start in saved.by_hand if start != position or same_now]
-        if (before["stages"], before["caps"]) == (configured["stages"], configured["caps"]):
+        by_hand = {start: step for start, step in saved.by_hand if start < position}
+        # A change that was asked for by step stays with its step, if batch sizes or skips have moved that.
+        pending = {
+            start: step for start, step in saved.by_hand if start > position or (start == position and not edited)
+        }
+        moved = {start: max(run.before_step(step), position) if run else start for start, step in pending.items()}
+        same_config = all(saved.configured[key] == configured[key] for key in ("stages", "caps"))
+        if same_config and all(start == now for start, now in moved.items()):
             future = _from(history, position)
         else:
-            future = _from(wanted, position)
+            future, in_force = _from(wanted, position), _start_of(history, position)
+            if not edited and in_force in by_hand:
+                future[position], by_hand[position] = history[in_force], by_hand[in_force]
             if caps:
                 future = caps.applied(future, np.pad(saved.drawn(position), added))
-            elif same_now and not before["caps"]:
-                future[position] = in_force
-            future |= {start: history[start] for start in by_hand if start >= position}
+            future |= {now: history[start] for start, now in moved.items()}
+        future = {start: _only_listed(weights, listed, wanted, start) for start, weights in future.items()}
+        by_hand |= {moved[start]: step for start, step in pending.items()}
 
-        gone = sorted({*range(len(sources))} - {*listed})
-        for start, weights in future.items():
-            if weights[gone].any():  # `reweight` named a source that has since been removed.
-                left = _spread(weights[listed], listed, len(sources))
-                future[start] = normalised(left) if left.any() else _at(wanted, start)
         past = {start: weights for start, weights in history.items() if start < position}
-        if past and position not in (*by_hand, *wanted) and np.array_equal(future[position], past[max(past)]):
+        goes_on = past and not edited and position not in (*moved.values(), *wanted)
+        if goes_on and np.array_equal(future[position], past[max(past)]):  # So that restarts leave no trace.
             del future[position]
+            by_hand.pop(position, None)
         changed = saved.sources_changed or (position > 0 and {*listed} != {*saved.listed})
         return _order(self.seed, sources, listed, past | future, by_hand, configured, changed)
 
 
-def reweighted(order: CorpusOrder, position: int, weights: np.ndarray) -> CorpusOrder:
-    """`order` with these weights of today's sources from `position` until the next change."""
+def reweighted(order: CorpusOrder, position: int, step: int, weights: np.ndarray) -> CorpusOrder:
+    """`order` with these weights of today's sources from that step, which begins at `position`, to the next change."""
     stages = order.stages() | {position: normalised(_spread(weights, order.listed, len(order.sources)))}
-    by_hand = sorted({*order.by_hand, position})
+    by_hand = dict(order.by_hand) | {position: step}
     return _order(order.seed, order.sources, order.listed, stages, by_hand, order.configured, order.sources_changed)
 
 
@@ -96,46 +115,26 @@ def describe_edit(saved: CorpusOrder, order: CorpusOrder, position: int) -> Iter
         yield f"new weights {shares}{', ...' if len(order.listed) > 10 else ''}"
 
 
-def _order(seed: int, sources: Any, listed: Any, stages: Stages, by_hand: Any, *rest: Any) -> CorpusOrder:
-    starts = sorted(stages)
-    return CorpusOrder(seed, sources, listed, starts, encoded(np.array([stages[n] for n in starts])), by_hand, *rest)
+def _order(seed: int, sources: Any, listed: Any, stages: Stages, by_hand: dict[int, int], *rest: Any) -> CorpusOrder:
+    starts, steps = sorted(stages), sorted(by_hand.items())
+    return CorpusOrder(seed, sources, listed, starts, encoded(np.array([stages[n] for n in starts])), steps, *rest)
 
 
-def _matched(today: Sequence[Source], known: Sequence[Source], in_use: Sequence[int]) -> tuple[list[Source], list[int]]:
-    """All sources so far under their latest names, and the place of each of today's among them."""
-    by_data: dict[str, dict[int, Source]] = {}
-    for place in dict.fromkeys([*in_use, *range(len(known))]):
-        by_data.setdefault(known[place].identity, {})[place] = known[place]
-    by_name, sources = {source.name: place for place, source in enumerate(known)}, list(known)
-    by_name |= {known[place].name: place for place in in_use}
-    places: dict[int, int] = {}
-    unclaimed = {identity: dict(found) for identity, found in by_data.items()}
-    # Copies of one file can only be told apart by name, so those that have kept their name choose first.
-    for needs_name in (True, False):
-        for number, source in ((n, source) for n, source in enumerate(today) if n not in places):
-            free = unclaimed.get(source.identity, {})
-            choices = [by_name.get(source.name, -1)] if needs_name else free
-            if (found := next((n for n in choices if n in free and free[n][1:] == source[1:]), None)) is not None:
-                places[number], sources[found] = found, source
-                del free[found]
-    for number, source in ((n, source) for n, source in enumerate(today) if n not in places):
-        same_data = list(by_data.get(source.identity, {}).values())
-        if same_data and all(earlier[1:] != source[1:] for earlier in same_data):
-            raise _changed(source, same_data[0], "has its rows made in another way", "Restore the setting")
-        if not same_data and source.name in by_name:
-            remedy = "Restore it, or give new data a new name"
-            raise _changed(source, known[by_name[source.name]], "holds other data than before", remedy)
-        places[number] = len(sources)
-        sources.append(source)
-    return sources, [places[number] for number in range(len(today))]
+def _only_listed(weights: np.ndarray, listed: list[int], wanted: Stages, start: int) -> np.ndarray:
+    """`reweight` may have named a source that has since been removed."""
+    left = _spread(weights[listed], listed, len(weights))
+    if np.array_equal(left, weights):
+        return weights
+    return normalised(left) if left.any() else _at(wanted, start)
 
 
-def _changed(source: Source, earlier: Source, how: str, remedy: str) -> StateMismatchError:
-    before, now = ({"options": each.options, "data": each.data, "rows": each.rows} for each in (earlier, source))
-    return StateMismatchError(
-        f"The source {source.name} {how}: {'; '.join(differences(before, now))}.\n"
-        f"Going on would repeat and skip tokens. {remedy}, or pass strict=False to take the position alone."
-    )
+def _refuse_return_to_removed(saved: CorpusOrder, position: int) -> None:
+    from_here = saved.table[bisect_right(saved.starts, position) - 1 :].any(axis=0)
+    for place in sorted({*np.flatnonzero(from_here).tolist()} - {*saved.listed}):
+        raise StateMismatchError(
+            f"After position {position} the run used {saved.sources[place].name}, which has since been removed, so it "
+            "can't go back there.\nLoad the state that was saved at that position."
+        )
 
 
 def _refuse_hidden_edit(saved: CorpusOrder, now: Any, first: np.ndarray, listed: list[int], position: int) -> None:

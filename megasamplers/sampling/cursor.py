@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import warnings
+from bisect import bisect_left
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -44,6 +45,7 @@ class Cursor:
     running: Pass | None = None
     handed_out: bool = False
     amended: tuple[int, ...] = ()  # The positions from which the plan has changed since the last move.
+    has_dataset: bool = False
     data: Any = None  # The Identity of the dataset, if it has a fingerprint and a loader has said so.
 
     @property
@@ -90,8 +92,8 @@ class Cursor:
     def walk(self, this: Pass, batches: Iterator[tuple[int, T]]) -> Generator[T, None, None]:
         """Hands on the batches of `this`, and counts each as it does, so what a loader has prefetched never counts."""
         self.count, self.running, self.last_pass, self.handed_out = this.start, this, this, True
-        if self.plan.warning:
-            batches = self._with_warning(batches)
+        if self.plan.warnings:
+            batches = self._with_warnings(batches)
         try:
             for self.count, batch in batches:
                 yield batch
@@ -101,10 +103,11 @@ class Cursor:
             if self.running is this:
                 self.end_pass()
 
-    def _with_warning(self, batches: Iterator[tuple[int, T]]) -> Iterator[tuple[int, T]]:
+    def _with_warnings(self, batches: Iterator[tuple[int, T]]) -> Iterator[tuple[int, T]]:
         for count, batch in batches:
-            if self.plan.warning and self.count <= self.plan.warning[0] < count:
-                warnings.warn(self.plan.warning[1], stacklevel=1)
+            due = self.plan.warnings
+            for _, message in due[bisect_left(due, (self.count,)) : bisect_left(due, (count,))]:
+                warnings.warn(message, stacklevel=1)
             yield count, batch
 
     def state(self, position: int | None = None, reached: int = 0) -> dict[str, Any]:
@@ -116,4 +119,8 @@ class Cursor:
         """Raises, or returns the plan to go on from: `past`, unless the dataset has fitted that to itself."""
         if self.data and past and past.data is not None:
             return self.data.check(past.data, past, count) or past
+        if self.has_dataset and past and past.data is not None:
+            warnings.warn(
+                "The state was saved over data with a fingerprint, but this dataset has none to compare.", stacklevel=2
+            )
         return past

@@ -37,7 +37,7 @@ class FixedSizeSampler(Sampler):
     def _order_for(self, layout: Layout, count: int) -> Order:
         raise NotImplementedError
 
-    def _order_after(self, layout: Layout, count: int, past: Plan | None) -> Order:
+    def _order_after(self, layout: Layout, steps: Steps, count: int, past: Plan | None) -> Order:
         """For an order that is built on the saved one."""
         return self._order_for(layout, count)
 
@@ -87,7 +87,9 @@ class FixedSizeSampler(Sampler):
         # early sizes of a ramp-up in the past, so those wait for its first pass.
         layout.check_steps(steps, count if count or past else steps.stages[-1][0])
 
-        order = self._skips.cut(self._order_after(layout, count, past), steps, past.steps if past and count else None)
+        order = self._skips.cut(
+            self._order_after(layout, steps, count, past), steps, past.steps if past and count else None
+        )
         if past and order is not past.order:
             order = continuing(order, past.order, count)
         if self._cursor.plan and order == self._cursor.plan.order:

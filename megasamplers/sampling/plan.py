@@ -35,7 +35,7 @@ class Plan:
     steps_given: bool = True  # False if no size was given, so that each round counts as a step.
     data: Any = None  # The fingerprint of the data that loaded state was saved over.
     costs: Costs | None = None  # For a layout that balances them.
-    warning: tuple[int, str] | None = None  # To give when the run goes past that position.
+    warnings: tuple[tuple[int, str], ...] = ()  # In order, each to be given when the run goes past its position.
     has_epochs: bool = True  # False once an epoch has changed its meaning, as when a corpus gets another source.
 
     @property

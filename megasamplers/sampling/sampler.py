@@ -132,10 +132,12 @@ class Sampler:
 
     def _attach(self, dataset: Any, identity: Any) -> None:
         cursor = self._cursor
-        past = replace(cursor, data=identity).check_data(cursor.plan, cursor.count)  # State may have been loaded.
+        past = replace(cursor, data=identity, has_dataset=True).check_data(
+            cursor.plan, cursor.count
+        )  # State may have been loaded.
         if past is not cursor.plan:
             self._begin_at(self._ranks, cursor.count, past, may_refuse=False)
-        cursor.data = identity
+        cursor.data, cursor.has_dataset = identity, True
 
     def state_dict(self) -> dict[str, Any]:
         """The last complete step, and what it takes to go on from there on any layout. Equal on all ranks."""

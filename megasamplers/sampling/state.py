@@ -121,5 +121,8 @@ def _layout(fields: Any) -> Layout:
 def _version(plan: Plan) -> int:
     """The lowest that will do, so that a run without newer features can go back to an older release."""
     order = getattr(plan.order, "order", plan.order)
-    newer = order.kind == "corpus" or any(layout.name not in _FIRST_LAYOUTS for _, layout in plan.layouts)
+    newer = order.kind == "corpus" or (
+        order.kind == "packed" and (order is not plan.order or not plan.layout.whole_steps)
+    )
+    newer = newer or any(layout.name not in _FIRST_LAYOUTS for _, layout in plan.layouts)
     return 2 if newer else 1

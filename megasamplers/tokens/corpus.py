@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import os
 import warnings
@@ -48,10 +49,12 @@ class Corpus(Dataset[Any]):
     """
 
     def __init__(self, sources: Mapping[str, Any], weights: Mapping[str, float] | None = None) -> None:
-        self._set_sources(sources, "train", {}, [])
+        self._set_sources(sources, None, {}, [])
         self._set_weights(weights)
 
-    def _set_sources(self, sources: Mapping[str, Any], part: str, labels: dict[str, str], left_out: list[str]) -> None:
+    def _set_sources(
+        self, sources: Mapping[str, Any], part: str | None, labels: dict[str, str], left_out: list[str]
+    ) -> None:
         if not isinstance(sources, Mapping):
             raise SamplerConfigError(f"sources={shown(sources)} must map each source's name to its dataset.")
         self.sources = {str(name): source for name, source in sources.items()}
@@ -104,7 +107,9 @@ class Corpus(Dataset[Any]):
         part, rows = part_named(part), _PACKINGS[choice("packing", packing, _PACKINGS)]
         known = [*inspect.signature(rows).parameters][2:]
         for name in row_options.keys() - {*known} | row_options.keys() & {"document_range", "lengths"}:
-            raise SamplerConfigError(f"{name} is not an option of packing={packing}.{suggestion(name, known)}")
+            elsewhere = any(name in inspect.signature(other).parameters for other in _PACKINGS.values())
+            hint = " Remove it." if elsewhere else suggestion(name, known)
+            raise SamplerConfigError(f"{name} is not an option of packing={packing}.{hint}")
         sources, given, labels, places = {}, {}, {}, {}  # type: ignore[var-annotated]
         entries = read_entries(data_path, split, part)
         whole("the number of sources", len(entries), 1, MAX_SOURCES)
@@ -127,6 +132,10 @@ class Corpus(Dataset[Any]):
         if left_out:
             warnings.warn(f"The part {part} of {shown(left_out)} is less than a row, and is left out.", stacklevel=2)
         kept = {name: source for name, source in sources.items() if name not in left_out}
+        if part != "train" and weights:  # One config serves all parts, and they may have different sources.
+            with contextlib.suppress(SamplerConfigError):
+                training = read_entries(data_path, split, "train")
+                left_out += [name for entry in training for name in (entry.prefix, entry.label) if name]
         corpus = cls.__new__(cls)  # The weights can't be checked before the labels are known.
         corpus._set_sources(kept, part, labels, left_out)  # noqa: SLF001
         if entries[0].weight is not None or len(entries) > len(sources):

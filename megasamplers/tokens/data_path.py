@@ -54,15 +54,17 @@ def read_entries(data_path: Any, split: Any, part: str) -> list[Entry]:
         raise SamplerConfigError(f"data_path={shown(data_path)} names no source.")
     if len(sections) > 1 and not {*sections} <= {*PARTS}:
         raise SamplerConfigError(f"data_path has the sections {[*sections]}. Name each TRAIN:, VALID: or TEST:.")
-    entries = _entries(sections.get(part) or (next(iter(sections.values())) if len(sections) == 1 else []))
-    shares = any(entry.share for entry in entries)
-    if shares and split is not None:
+    only = next(iter(sections)) if len(sections) == 1 else part
+    if part not in sections and only not in (None, "train") and (only in PARTS or part != "train"):
+        raise SamplerConfigError(f"part={part}, but data_path lists sources only for {', '.join(map(str, sections))}.")
+    entries = _entries(sections[only])
+    if split is not None and any(entry.share for entry in entries):
         raise SamplerConfigError("data_path gives ranges of documents, and so does split. Keep one of the two.")
-    if part in sections and (len(sections) > 1 or split is None):
+    if len(sections) > 1 or only in ("valid", "test") or (split is None and part == "train"):
         return entries
-    if not entries or (split is None and part != "train"):
-        raise NoSuchPartError(f'part={part}, but nothing says which documents that is. Set split, such as "969,30,1".')
-    return entries if split is None else [entry._replace(share=_share(split, part)) for entry in entries]
+    if split is None:
+        raise SamplerConfigError(f'part={part}, but nothing says which documents that is. Set split, like "969,30,1".')
+    return [entry._replace(share=_share(split, part)) for entry in entries]
 
 
 def _share(split: Any, part: str) -> tuple[float, float]:

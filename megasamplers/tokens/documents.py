@@ -51,7 +51,9 @@ class SequenceStore(Store):
         if in_arrow:
             if "input_ids" not in documents.column_names:
                 raise self.damaged(f"it has no column input_ids, only {documents.column_names}. Tokenise it first")
-            columns = [name for name in ("input_ids", "labels", *MASKS) if name in documents.column_names]
+            columns = [
+                name for name in ("input_ids", "attention_mask", "labels", *MASKS) if name in documents.column_names
+            ]
             self._documents = documents.select_columns(columns).with_format("numpy")
         for name in ("lengths", "sequence_lengths"):
             lengths = getattr(documents, name, None) if lengths is None else lengths
@@ -100,6 +102,8 @@ class SequenceStore(Store):
         tokens = np.asarray(record["input_ids"])
         if tokens.shape != (self._lengths[document],) or tokens.dtype.kind not in "iuf":
             raise self.damaged(f"document {document} is not {self._lengths[document]} tokens: it is {shown(tokens)}")
+        if record.get("attention_mask") is not None and not np.asarray(record["attention_mask"]).all():
+            raise self.damaged(f"document {document} is padded, by its attention_mask. Tokenise with padding=False")
         return {**record, "input_ids": tokens}
 
     def offset_unmapped(self, document: int) -> int:

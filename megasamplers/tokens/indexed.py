@@ -74,7 +74,7 @@ def prefix_of(path: str) -> str:
 class _File(NamedTuple):
     path: str
     size: int
-    version: tuple[int, int]  # So that a file that was written anew isn't served from the old one's map.
+    version: tuple[int, int]  # Its inode, and when it was written.
 
 
 class IndexedStore(Store):
@@ -110,7 +110,23 @@ class IndexedStore(Store):
         return SamplerConfigError(f"{self._index.path} is damaged: {reason}.\nCopy or make the pair again.")
 
     def _arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        return _mapped(self._index, self._data, self.documents, self._dtype)
+        return _recently_mapped(self)
+
+    def map(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Lengths, byte offsets and tokens. The files stay open until the last of these arrays has gone."""
+        files = self._index, self._data
+        # A new date alone proves nothing: people touch their files to save them from a clean-up.
+        if any(_found(file.path) != file for file in files) and IndexedStore(self.name).fingerprint != self.fingerprint:
+            raise _replaced(self.name)
+        maps: list[Any] = []
+        for file in files:
+            with _opened(file) as opened:
+                maps.append(mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) if file.size else b"")
+        return (
+            np.frombuffer(maps[0], "<i4", self.documents, _HEADER.size),
+            np.frombuffer(maps[0], "<i8", self.documents, _HEADER.size + 4 * self.documents),
+            np.frombuffer(maps[1], self._dtype, self.tokens),
+        )
 
     def lengths(self) -> np.ndarray:
         return self._arrays()[0]
@@ -172,19 +188,12 @@ def _opened(file: _File) -> Any:
         raise SamplerConfigError(f"Can't read {file.path}: {error.strerror}.") from None
     if os.fstat(opened.fileno()).st_size != file.size:
         opened.close()
-        raise SamplerConfigError(f"{file.path} has changed since it was first read. Restart from the last checkpoint.")
+        raise _replaced(file.path)
     return opened
 
 
-@functools.lru_cache(_OPEN_PAIRS)
-def _mapped(index: _File, data: _File, documents: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Lengths, byte offsets and tokens. A map closes when it has left this cache and its last array has gone."""
-    maps: list[Any] = []
-    for file in (index, data):
-        with _opened(file) as opened:
-            maps.append(mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) if file.size else b"")
-    return (
-        np.frombuffer(maps[0], "<i4", documents, _HEADER.size),
-        np.frombuffer(maps[0], "<i8", documents, _HEADER.size + 4 * documents),
-        np.frombuffer(maps[1], dtype, data.size // dtype.itemsize),
-    )
+def _replaced(path: str) -> SamplerConfigError:
+    return SamplerConfigError(f"{path} has changed since it was first read. Restore it, and resume.")
+
+
+_recently_mapped = functools.lru_cache(_OPEN_PAIRS)(IndexedStore.map)

@@ -56,7 +56,10 @@ def in_fork(function, *arguments):
 
 
 def medians(function, *arguments):
-    return [statistics.median(column) for column in zip(*(in_fork(function, *arguments) for _ in range(REPEATS)), strict=True)]
+    return [
+        statistics.median(column)
+        for column in zip(*(in_fork(function, *arguments) for _ in range(REPEATS)), strict=True)
+    ]
 
 
 def unmapped_megabytes():
@@ -74,9 +77,13 @@ def theirs(paths, weights, samples, cache):
     from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
     from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 
-    flags = dict.fromkeys(["eod_mask_loss", "reset_position_ids", "reset_attention_mask", "create_attention_mask"], False)
+    flags = dict.fromkeys(
+        ["eod_mask_loss", "reset_position_ids", "reset_attention_mask", "create_attention_mask"], False
+    )
     tokenizer = types.SimpleNamespace(eod=0, vocab_size=2**16, unique_identifiers={})
-    config = GPTDatasetConfig(0, SEQ_LENGTH, blend=(paths, weights), split="1,0,0", path_to_cache=str(cache), tokenizer=tokenizer, **flags)
+    config = GPTDatasetConfig(
+        0, SEQ_LENGTH, blend=(paths, weights), split="1,0,0", path_to_cache=str(cache), tokenizer=tokenizer, **flags
+    )
     dataset = BlendedMegatronDatasetBuilder(GPTDataset, [samples, 0, 0], lambda: True, config).build()[0]
     sampler = ms.MegatronPretrainingSampler(len(dataset), samples // 2048 * 1024, 4, 0, 8)
     return torch.utils.data.DataLoader(dataset, batch_sampler=sampler)

@@ -36,8 +36,9 @@ def main():
                 pass
             times[name].append((time.process_time() - start) / 2000 * 1e6)
     print("| 4 rows of 2,048 tokens | µs a micro-batch | of plain |\n| --- | --- | --- |")
-    for name, own in times.items():
-        print(f"| {name} | {statistics.median(own):.1f} | {statistics.median(own) / statistics.median(times['a plain DataLoader']):.2f} |")
+    medians = {name: statistics.median(own) for name, own in times.items()}
+    for name, median in medians.items():
+        print(f"| {name} | {median:.1f} | {median / medians['a plain DataLoader']:.2f} |")
     print()
 
 

@@ -56,7 +56,9 @@ def other_packers(lengths):
         yield f"lightbinpack, {name}", *timed(lambda name=name: len(lightbinpack.pack(as_list, 4096, strategy=name)), 3)
     # TRL moves the tokens as it packs, so they take one byte each here.
     offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
-    table = datasets.Dataset(pyarrow.table({"input_ids": pyarrow.ListArray.from_arrays(offsets, np.ones(offsets[-1], "i1"))}))
+    table = datasets.Dataset(
+        pyarrow.table({"input_ids": pyarrow.ListArray.from_arrays(offsets, np.ones(offsets[-1], "i1"))})
+    )
     datasets.disable_progress_bars()
     yield "TRL", *timed(lambda: len(pack_dataset(table, 4096, strategy="bfd")), 1)
 
@@ -92,7 +94,7 @@ def plan_for(data, rows, ranks, layout):
 
 
 def balancing():
-    print("| rows | slowest / best possible, 512 rows on 64 ranks: contiguous | balanced: mean, worst | dealing 4,096 rows |")
+    print("| rows | slowest / best possible: contiguous | balanced: mean, worst | dealing 4,096 rows |")
     print("| --- " * 4 + "|")
     documents = Documents(lengths_of(10**6))
     for name, data in (("documents", documents), ("packed", ms.PackedDataset(documents, 4096))):
@@ -110,8 +112,14 @@ def balancing():
 def step_times(rank):
     """One transformer layer, forward and backward on each document, and then a sum over the ranks."""
     layer, times = torch.nn.TransformerEncoderLayer(64, 2, 256, dropout=0, batch_first=True), {}
-    documents, config = Documents(lengths_of(10**4)), {"name": "shuffled", "micro_batch_size": 1, "global_batch_size": 16}
-    walks = {name: ms.build_dataloader(documents, config, layout=name, hidden_size=64).global_batches() for name in ("contiguous", "balanced")}
+    documents, config = (
+        Documents(lengths_of(10**4)),
+        {"name": "shuffled", "micro_batch_size": 1, "global_batch_size": 16},
+    )
+    walks = {
+        name: ms.build_dataloader(documents, config, layout=name, hidden_size=64).global_batches()
+        for name in ("contiguous", "balanced")
+    }
     for _ in range(30):
         for name, walk in walks.items():
             start = time.perf_counter()

@@ -131,6 +131,7 @@ def test_hugging_face_datasets_and_lists_give_the_same_rows():
         (lambda: ms.ChunkedDataset({"train": [[1]]}, 2), "one split"),
         (lambda: ms.ChunkedDataset([[1, 2, 3]], 2, eod_mask_loss=True), "needs eod_token"),
         (lambda: ms.ChunkedDataset([[1, 2, 3]], 2, lengths=[4])[0], "document 0 is not 4 tokens"),
+        (lambda: ms.PackedDataset([{"input_ids": [1, 0], "attention_mask": [1, 0]}], 2)[0], "padding=False"),
         (lambda: ms.ChunkedDataset([[1, 2, 3]], 0), "seq_length"),
     ],
 )

@@ -325,3 +325,91 @@ def test_weights_that_another_sampler_would_ignore_warn_and_so_do_copies(tmp_pat
         )
     with pytest.warns(UserWarning, match="same data"):
         on_disk([write_pair(tmp_path / name, documents(9)) for name in "ab"])
+
+
+def test_an_edit_wins_over_a_reweight_also_where_a_skip_begins():
+    one = loader(skip_steps=[3])
+    steps(one, 2)
+    one.reweight({"web": 1})
+    resumed = loader(state=one.state_dict(), skip_steps=[3], weights={"web": 0, "code": 1, "math": 0})
+    assert shares(steps(resumed, 2)) == {"code": 24}
+
+
+def test_other_caps_leave_reweighted_weights_in_force():
+    one = loader(max_epochs=40, train_samples=240)
+    one.reweight({"web": 1})
+    for train_samples in (480, 960):
+        steps(one, 1)
+        one = loader(state=one.state_dict(), max_epochs=40, train_samples=train_samples)
+    assert shares(steps(one, 2)) == {"web": 24}
+
+
+@pytest.mark.parametrize(
+    "change", [{"global_batch_size": 24}, {"global_batch_size": 4}, {"skip_steps": ["3-5"]}], ids=str
+)
+def test_a_reweight_that_is_still_to_come_stays_with_its_step(change):
+    one = loader(weights={"web": 0, "code": 0, "math": 1})
+    one.reweight({"web": 1}, at_step=5)
+    one.reweight({"code": 1}, at_step=7)
+    steps(one, 2)
+    resumed = loader(state=one.state_dict(), weights={"web": 0, "code": 0, "math": 1}, **change)
+    assert [[*shares([step])] for step in steps(resumed, 6)] == [["math"]] * 2 + [["web"]] * 2 + [["code"]] * 2
+
+
+def test_a_reweight_by_step_survives_a_later_load_and_is_refused_under_a_dispatcher():
+    one = loader()
+    one.reweight({"math": 1}, at_step=4)
+    one.load_state_dict(saved(3))
+    assert shares(steps(one, 1)) == {"math": 12}
+    ms.DispatchLoader(one)
+    with pytest.raises(ms.SamplerConfigError, match="Use the key changes"):
+        one.reweight({"web": 1})
+
+
+def test_a_seek_into_a_past_with_a_removed_source_is_refused():
+    one = loader("web code", saved(3))
+    expected = steps(one, 2)
+    with pytest.raises(ms.StateMismatchError, match="used math, which has since been removed"):
+        one.consumed_samples = 12
+    one.consumed_samples = 36
+    assert steps(one, 2) == expected
+
+
+def test_caps_count_skipped_rows_and_each_source_that_passes_one_warns():
+    one = loader(**EVEN, train_samples=96, skip_steps=["2-5"])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        steps(one, 8)
+        assert not caught
+        steps(one, 9)
+    assert len({str(warning.message) for warning in caught}) == 3
+
+
+def test_a_held_out_part_is_never_taken_for_another(tmp_path):
+    web, code = write_sources(tmp_path, web=300, code=100)
+    config = {"name": "corpus", "micro_batch_size": 1, "part": "valid"}
+    with pytest.raises(ms.SamplerConfigError, match="holds the part train"):
+        ms.build_dataloader(ms.Corpus.from_data_path(web, 8, split="9,1"), config)
+    for data_path in (f"VALID: 1 0.9:1 {web}", {"train": None, "validation": [web]}):
+        with pytest.raises(ms.SamplerConfigError, match="only for valid"):
+            on_disk(data_path)
+    valid = on_disk({"train": [1, web], "validation": [code]}, part="valid", weights={"web": 2}, split="9,1")
+    assert (valid.dataset.names, valid.dataset.sources[code].document_range) == ([code], (0, 100))
+    valid.load_state_dict(on_disk([web, code], split="9,1", part="valid").state_dict())
+
+
+def test_another_range_of_known_data_may_be_added_unless_it_overlaps(tmp_path):
+    (web,) = write_sources(tmp_path, web=300)
+    state = on_disk(f"1 0:0.5 {web}", consumed_samples=8).state_dict()
+    on_disk(f"1 0:0.5 {web} 1 0.5:1 {web}").load_state_dict(state)
+    with pytest.warns(UserWarning, match="same data"), pytest.raises(ms.StateMismatchError, match="split was"):
+        on_disk(f"1 0:0.5 {web} 1 0.4:1 {web}").load_state_dict(state)
+
+
+def test_a_sampler_alone_keeps_its_datasets_fingerprint_and_one_without_warns():
+    config, rows = {"name": "shuffled", "micro_batch_size": 1}, ms.ChunkedDataset(documents(9), 4)
+    state = ms.build_sampler(config, rows).state_dict()
+    with pytest.raises(ms.StateMismatchError, match="seed was 0"):
+        ms.build_sampler(config, ms.ChunkedDataset(documents(9), 4, seed=1)).load_state_dict(state)
+    with pytest.warns(UserWarning, match="none to compare"):
+        ms.build_dataloader(range(len(rows)), config).load_state_dict(state)

@@ -133,3 +133,14 @@ def test_5000_sources_run_with_few_file_descriptors(tmp_path):
         return [n for batch in take(ms.build_dataloader(None, config), 10) for n in batch["tokens"][:, 0].tolist()]
 
     assert sorted(run_ranks(1, main, process_group=False)[0]) == list(range(0, 25000, 5))
+
+
+def test_files_that_are_touched_are_read_and_those_that_are_swapped_are_not(tmp_path):
+    touched, swapped = (ms.ChunkedDataset(write_pair(tmp_path / name, [np.arange(9)]), 4) for name in "ab")
+    assert touched.fingerprint == swapped.fingerprint
+    write_pair(tmp_path / "b", [np.arange(9) + 1])
+    for name in "ab":
+        os.utime(tmp_path / f"{name}.bin", (1, 1))
+    assert touched[0]["tokens"].tolist() == [0, 1, 2, 3]
+    with pytest.raises(ms.SamplerConfigError, match="has changed since"):
+        swapped[0]
