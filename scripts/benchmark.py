@@ -131,7 +131,7 @@ def script(name):
 
 
 PARTS = {"targets": targets, "scaling": scaling, "blends": blends} | {
-    n: script(n) for n in ("loader", "corpus", "packing", "batch_by_size", "dispatch")
+    n: script(n) for n in ("loader", "corpus", "packing", "batch_by_size", "dispatch", "token_budget")
 }
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ def _report(run: Run, end: int) -> dict[str, Any]:
     if isinstance(core, PackedOrder):
         return report | {
             "micro_batch_size": None,
-            "batches_per_epoch": core.num_batches,
+            "batches_per_epoch": core.batches.count,
             "padding_waste": core.padding_waste,
             "batches_per_step": steps.stages[-1][1],
             "data_parallel_sizes": _divisors(steps.stages[-1][1]) if run.plan.steps_given else None,
@@ -118,7 +118,7 @@ def _memory(order: Order) -> int:
     if isinstance(order, BlendedOrder):
         return sum(_memory(layers(source)[1]) for source in order.orders)
     if isinstance(order, PackedOrder):
-        return 8 * (1 + order.shuffle) * order.epoch_start(1) + 24 * order.num_batches
+        return order.memory_bytes
     return 4 * getattr(order, "bucket_size", 0)
 
 

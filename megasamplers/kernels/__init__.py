@@ -87,6 +87,11 @@ def feistel(values: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
     return result
 
 
+def first_bytes(values: np.ndarray, salt: int, out: np.ndarray, counts: np.ndarray) -> None:
+    """See `twin.first_bytes`."""
+    (native or twin).first_bytes(values, salt, out, counts)
+
+
 def cut_batches(lengths: np.ndarray, max_tokens: int | None, max_sentences: int | None, multiple: int) -> np.ndarray:
     """See `twin.cut_batches`. A limit of None is off."""
     lengths = np.require(lengths, np.int64, ["C", "A"])

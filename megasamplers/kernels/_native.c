@@ -43,7 +43,8 @@ static int as_array(PyObject *object, Array *array, const char *type, int writab
     int readonly;
     int ok = data && shape && name && strides == Py_None && PyArg_ParseTuple(data, "Op", &address, &readonly) &&
              PyArg_ParseTuple(shape, "n", &array->length) && (found = PyUnicode_AsUTF8AndSize(name, NULL)) &&
-             found[0] == (PY_LITTLE_ENDIAN ? '<' : '>') && strcmp(found + 1, type) == 0 && !(writable && readonly);
+             found[0] == (type[1] == '1' ? '|' : PY_LITTLE_ENDIAN ? '<' : '>') && strcmp(found + 1, type) == 0 &&
+             !(writable && readonly);
     if (ok) array->data = PyLong_AsVoidPtr(address);
     Py_DECREF(info);
     if (ok && (array->length == 0 || (uintptr_t)array->data % (uintptr_t)(type[1] - '0') == 0)) return 1;
@@ -51,6 +52,7 @@ static int as_array(PyObject *object, Array *array, const char *type, int writab
     return 0;
 }
 
+static int out_u8(PyObject *object, void *array) { return as_array(object, array, "u1", 1); }
 static int out_u32(PyObject *object, void *array) { return as_array(object, array, "u4", 1); }
 static int out_i64(PyObject *object, void *array) { return as_array(object, array, "i8", 1); }
 static int in_i64(PyObject *object, void *array) { return as_array(object, array, "i8", 0); }
@@ -246,6 +248,27 @@ static PyObject *feistel(PyObject *module, PyObject *args) {
 
 /* ---- Token-budget batches ------------------------------------------------------------------------------------ */
 
+/* first_bytes(values, salt, out, counts) */
+static PyObject *first_bytes(PyObject *module, PyObject *args) {
+    Array values, out, counts;
+    unsigned long long salt;
+    if (!PyArg_ParseTuple(args, "O&KO&O&", in_i64, &values, &salt, out_u8, &out, out_i64, &counts)) return NULL;
+    if (out.length != values.length || counts.length != 256) return refuse("first_bytes: a size is out of range");
+    const uint64_t *value = values.data, offset = salt + 0x9e3779b97f4a7c15u;
+    uint8_t *byte = out.data;
+    uint64_t *count = counts.data;
+    Py_BEGIN_ALLOW_THREADS
+    for (Py_ssize_t i = 0, length = values.length; i < length; i++) {
+        uint64_t word = value[i] + offset;
+        word = (word ^ (word >> 30)) * 0xbf58476d1ce4e5b9u;
+        word = (word ^ (word >> 27)) * 0x94d049bb133111ebu; /* The mix's last step leaves the highest byte as it is. */
+        byte[i] = (uint8_t)(word >> 56);
+        count[word >> 56]++;
+    }
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
 /* cut_batches(lengths, ends, max_tokens, max_sentences, multiple): fills `ends`, and returns how many it holds. */
 static PyObject *cut_batches(PyObject *module, PyObject *args) {
     Array lengths, ends;
@@ -352,6 +375,7 @@ static PyMethodDef methods[] = {
     {"randperm", randperm, METH_VARARGS, NULL},
     {"feistel", feistel, METH_VARARGS, NULL},
     {"cut_batches", cut_batches, METH_VARARGS, NULL},
+    {"first_bytes", first_bytes, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

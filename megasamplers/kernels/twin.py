@@ -25,6 +25,20 @@ def randperm(size: int, seed: int) -> np.ndarray:
     return draw(size, seed)
 
 
+def mix(words: np.ndarray) -> np.ndarray:
+    """SplitMix64's output function."""
+    words = words + np.uint64(0x9E3779B97F4A7C15)
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return words ^ (words >> np.uint64(31))
+
+
+def first_bytes(values: np.ndarray, salt: int, out: np.ndarray, counts: np.ndarray) -> None:
+    """Writes the highest byte of each `mix(salt + value)` to `out`, and adds how often each byte occurs to `counts`."""
+    out[:] = mix(values.astype(np.uint64) + np.uint64(salt)) >> np.uint64(56)
+    counts += np.bincount(out, minlength=256)
+
+
 def _scramble(half: np.ndarray, keys: np.ndarray, round_: int) -> np.ndarray:
     low, high = keys.astype(np.uint32), (keys >> np.uint64(32)).astype(np.uint32)
     word = (half.astype(np.uint32) ^ (low + np.uint32(round_ * 0x9E3779B9 % 2**32))) * np.uint32(0x85EBCA6B)

@@ -14,7 +14,7 @@ _WORD = 2**64 - 1
 
 def derive(keys: np.ndarray | int, labels: np.ndarray | int) -> np.ndarray:
     """An unrelated 64-bit key for each label under each key: SplitMix64's output function, applied twice."""
-    return _mix(_mix(np.atleast_1d(np.asarray(keys, np.uint64))) + np.asarray(labels).astype(np.uint64))
+    return twin.mix(twin.mix(np.atleast_1d(np.asarray(keys, np.uint64))) + np.asarray(labels).astype(np.uint64))
 
 
 def derive_one(key: int, *labels: int) -> int:
@@ -31,11 +31,9 @@ def _mix_one(word: int) -> int:
     return word ^ (word >> 31)
 
 
-def _mix(words: np.ndarray) -> np.ndarray:
-    words = words + np.uint64(0x9E3779B97F4A7C15)
-    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return words ^ (words >> np.uint64(31))
+def first_bytes(key: np.ndarray, labels: np.ndarray, out: np.ndarray, counts: np.ndarray) -> None:
+    """Writes the first byte of each of `derive(key, labels)` to `out`, and adds how often each occurs to `counts`."""
+    kernels.first_bytes(labels, int(twin.mix(key)[0]), out, counts)
 
 
 def permute(values: np.ndarray, size: int, keys: np.ndarray, inverse: bool = False) -> np.ndarray:

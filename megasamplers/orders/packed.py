@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from megasamplers import kernels
 from megasamplers._values import choice, flag, optional_whole, shown, whole
 from megasamplers.errors import SamplerConfigError
-from megasamplers.orders.base import Order, digest, groups, split_epochs
-from megasamplers.orders.keyed import derive
-from megasamplers.orders.shuffled import ShuffledOrder
+from megasamplers.orders.base import Order, digest
+from megasamplers.orders.batches import ShuffledBatches
+from megasamplers.orders.by_length import ShuffledTies, sorted_by_length
 
-
-class _Epoch(NamedTuple):
-    number: int
-    starts: np.ndarray  # The offset of each batch, in the order in which they are used, and then the epoch's size.
-    shifts: np.ndarray  # What to add to an offset in that batch to get its place among the sorted samples.
+_CHUNK = 2**18  # Samples that are cut, or searched, at once.
 
 
 class PackedOrder(Order):
@@ -32,6 +30,7 @@ class PackedOrder(Order):
         *("total_samples", "lengths_digest", "max_tokens", "max_sentences", "required_batch_size_multiple"),
         *("shuffle", "seed", "oversized"),
     )
+    _ties: ShuffledTies | None = None
 
     def __init__(
         self,
@@ -50,79 +49,75 @@ class PackedOrder(Order):
         self.required_batch_size_multiple = whole("required_batch_size_multiple", required_batch_size_multiple, 1)
         self.shuffle, self.seed = flag("shuffle", shuffle), whole("seed", seed, 0, 2**64 - 1)
         self.oversized = choice("oversized", oversized, ("raise", "skip", "alone"))
-        lengths = checked_lengths("lengths", lengths)
+        lengths = _whole_numbers("lengths", lengths)
         self.total_samples = whole("the number of lengths", len(lengths), 1)
-        self.lengths_digest = digest(lengths)
+        self.lengths_digest = digest(lengths.astype(np.int64, copy=False))
 
-        self._sorted = np.argsort(lengths.astype(np.uint16) if lengths.max() < 2**16 else lengths, kind="stable")
-        if self.oversized == "raise":
-            refuse_oversized(lengths, self.max_tokens, 'Raise max_tokens, or set oversized to "skip" or "alone".')
-        elif self.oversized == "skip" and self.max_tokens:
-            self._sorted = self._sorted[: np.count_nonzero(lengths <= self.max_tokens)]
-            if not len(self._sorted):
+        samples, distinct, runs = sorted_by_length(lengths)
+        if self.max_tokens and distinct[-1] > self.max_tokens and self.oversized != "alone":
+            if self.oversized == "raise":
+                remedy = 'Raise max_tokens, or set oversized to "skip" or "alone".'
+                refuse_oversized(lengths.astype(np.int64, copy=False), self.max_tokens, remedy)
+            distinct = distinct[distinct <= self.max_tokens]
+            if not len(distinct):
                 raise SamplerConfigError(f"Every sample is longer than max_tokens={self.max_tokens}. Raise it.")
-        ascending = lengths[self._sorted]
-        ends = kernels.cut_batches(ascending, self.max_tokens, self.max_sentences, self.required_batch_size_multiple)
-        self._cuts = np.concatenate([[0], ends])
-        self._ties = np.concatenate([[0], np.flatnonzero(np.diff(ascending)) + 1, [len(ascending)]])
-        self._epoch_size, self.num_batches = len(ascending), len(ends)
-        padded = np.dot(np.diff(self._cuts), ascending[ends - 1].astype(float))
-        self.padding_waste = float(1 - ascending.sum(dtype=float) / padded) if padded else 0.0
-        self._planned: _Epoch | None = None
-        self._arranged: tuple[int, np.ndarray] | None = None
+        self._distinct, self._runs = distinct, runs[: len(distinct) + 1]
+        self._lay_out(samples[: self._runs[-1]], (sizes for sizes, _ in self._cut()))
+        if self.shuffle:
+            self._ties = ShuffledTies(self._sorted, self._runs, self.seed)
+
+    def _lay_out(self, samples: np.ndarray, sizes: Iterator[np.ndarray]) -> None:
+        self._sorted, self.batches = samples, ShuffledBatches(sizes, self.seed if self.shuffle else None)
+        self._epoch_size = len(samples)
+
+    def _cut(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The size and the longest length of each batch, from short to long, a chunk at a time."""
+        start, width, total = 0, _CHUNK, int(self._runs[-1])
+        while start < total:
+            lengths = np.repeat(self._distinct, np.diff(self._runs.clip(start, start + width)))
+            ends = kernels.cut_batches(lengths, self.max_tokens, self.max_sentences, self.required_batch_size_multiple)
+            if start + width < total:
+                ends = ends[:-2]  # The chunk's end cut one batch short, and rounding to a multiple may have split that.
+            if len(ends):
+                yield np.diff(ends, prepend=0), lengths[ends - 1]
+                start += int(ends[-1])
+            else:
+                width *= 2
+
+    @cached_property
+    def padding_waste(self) -> float:
+        padded = sum(np.dot(sizes, longest.astype(float)) for sizes, longest in self._cut())
+        return float(1 - np.dot(np.diff(self._runs), self._distinct.astype(float)) / padded) if padded else 0.0
 
     @property
     def shortest(self) -> int:
         return int(self._sorted[0])
 
-    def _epoch(self, epoch: int) -> _Epoch:
-        planned = self._planned
-        if planned is None or planned.number != epoch:
-            batches = np.arange(self.num_batches)
-            if self.shuffle:
-                batches = ShuffledOrder(self.num_batches, self.seed).indices_at(batches + epoch * self.num_batches)
-            starts = np.concatenate([[0], np.cumsum(np.diff(self._cuts)[batches])])
-            planned = self._planned = _Epoch(epoch, starts, self._cuts[batches] - starts[:-1])
-        return planned
-
-    def _samples(self, epoch: int) -> np.ndarray:
-        """The samples by length, with each run of equal lengths in this epoch's order."""
-        if not self.shuffle:
-            return self._sorted
-        arranged = self._arranged
-        if arranged is None or arranged[0] != epoch:
-            keys, samples = derive(~derive(self.seed, epoch), self._sorted), self._sorted.copy()
-            for run in np.flatnonzero(np.diff(self._ties) > 1):
-                start, stop = self._ties[run : run + 2]
-                samples[start:stop] = samples[start:stop][np.argsort(keys[start:stop])]
-            arranged = self._arranged = epoch, samples
-        return arranged[1]
-
-    def batch_at(self, position: int) -> int:
-        """The number, counted over all epochs, of the batch that holds `position`."""
-        epoch, offset = divmod(position, self._epoch_size)
-        inside = int(np.searchsorted(self._epoch(epoch).starts, offset, "right")) - 1 if offset else 0
-        return epoch * self.num_batches + inside
-
-    def batch_start(self, batch: int) -> int:
-        epoch, inside = divmod(batch, self.num_batches)
-        return self.epoch_start(epoch) + (int(self._epoch(epoch).starts[inside]) if inside else 0)
+    @property
+    def memory_bytes(self) -> int:
+        """The most that its tables come to."""
+        return self._sorted.nbytes + (self._ties.cache_bytes if self._ties else 0)
 
     def indices_at(self, positions: np.ndarray) -> np.ndarray:
-        epochs, offsets = split_epochs(positions, self._epoch_size)
-        indices = np.empty_like(positions)
-        for epoch, places in groups(epochs):
-            _, starts, shifts = self._epoch(epoch)
-            batches = np.searchsorted(starts, offsets[places], "right") - 1
-            indices[places] = self._samples(epoch)[offsets[places] + shifts[batches]]
-        return indices
+        places = self.batches.places(positions)
+        return self._ties.samples_at(places) if self._ties else self._sorted[places % self._epoch_size].astype(np.int64)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_planned": None, "_arranged": None}
+    def position_of(self, index: int, epoch: int) -> int | None:
+        positions = range(self.epoch_start(epoch), self.epoch_start(epoch + 1))
+        for first in range(0, len(positions), _CHUNK):
+            found = np.flatnonzero(self.take(positions[first : first + _CHUNK]) == index)
+            if len(found):
+                return positions[first + int(found[0])]
+        return None
 
 
 def checked_lengths(name: str, lengths: Any) -> np.ndarray:
     """A contiguous int64 array, from a list, an array, a memory map or a tensor of whole numbers."""
+    return np.ascontiguousarray(_whole_numbers(name, lengths), np.int64)
+
+
+def _whole_numbers(name: str, lengths: Any) -> np.ndarray:
+    """The same in the type that it came in, and so without a copy."""
     try:
         array = np.asarray(lengths.detach().cpu() if hasattr(lengths, "detach") else lengths)
     except (ValueError, TypeError):
@@ -135,7 +130,7 @@ def checked_lengths(name: str, lengths: Any) -> np.ndarray:
             suspects += np.flatnonzero(array != np.floor(array))[:1].tolist()
         for index in suspects:
             whole(f"{name}[{index}]", array[index].item())
-    return np.ascontiguousarray(array, np.int64)
+    return array
 
 
 def refuse_oversized(lengths: np.ndarray, max_tokens: int | None, remedy: str, indices: Any = None) -> None:

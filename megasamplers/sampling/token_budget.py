@@ -26,10 +26,10 @@ class _Batches:
     """Translates between positions and the numbers of batches, both with the skipped batches cut out."""
 
     def __init__(self, packed: PackedOrder, order: Order) -> None:
-        self.packed, self._positions = packed, SkippingOrder(order, ())
-        skipped = [[packed.batch_at(end) for end in ends] for ends in self._positions.ranges]
+        self.packed, self._positions, uncut = packed, SkippingOrder(order, ()), packed.batches
+        skipped = [[uncut.at(end) for end in ends] for ends in self._positions.ranges]
         for (start, stop), (first, last) in zip(self._positions.ranges, skipped, strict=True):
-            covering = [packed.batch_start(first), packed.batch_start(last + (packed.batch_start(last) < stop))]
+            covering = [uncut.start(first), uncut.start(last + (uncut.start(last) < stop))]
             if covering != [start, stop]:
                 raise SamplerConfigError(
                     f"skip_samples cuts out {[start, stop]}, but a token budget can skip only whole batches.\n"
@@ -38,10 +38,10 @@ class _Batches:
         self._numbers = SkippingOrder(SequentialOrder(1), skipped)  # Any order will do for the arithmetic.
 
     def at(self, position: int) -> int:
-        return self._numbers.after_cuts(self.packed.batch_at(self._positions.uncut(position)))
+        return self._numbers.after_cuts(self.packed.batches.at(self._positions.uncut(position)))
 
     def start(self, batch: int) -> int:
-        return self._positions.after_cuts(self.packed.batch_start(self._numbers.uncut(batch)))
+        return self._positions.after_cuts(self.packed.batches.start(self._numbers.uncut(batch)))
 
 
 class _PackedSteps(Steps):
@@ -120,8 +120,10 @@ class BudgetSampler(Sampler):
                 f"divides it, or set it to {f'{below} or ' if below else ''}{below + ranks}."
             )
 
-        before = Steps(past.steps.stages if past and count else [(0, size)], packed.num_batches if evaluation else None)
-        order = self._skips.cut(packed, before, None, packed.batch_start)
+        before = Steps(
+            past.steps.stages if past and count else [(0, size)], packed.batches.count if evaluation else None
+        )
+        order = self._skips.cut(packed, before, None, packed.batches.start)
         batches = _Batches(packed, order)
         if past:
             continuing(order, past.order, count)
@@ -132,7 +134,7 @@ class BudgetSampler(Sampler):
                 f"The nearest counts that work are {batches.start(batch)} and {batches.start(batch + 1)}."
             )
         steps = before.continued(batch, [(0, size)])
-        self._skips.cut(packed, steps, before, packed.batch_start)  # Only to refuse new steps that would move a skip.
+        self._skips.cut(packed, steps, before, packed.batches.start)  # Only to refuse new steps that would move a skip.
 
         given = self._batches_per_step is not None
         layouts = layouts_after(past.layouts if past else (), count, Layout(1, ranks, whole_steps=not given))

@@ -57,6 +57,13 @@ for kernel in (kernels, twin):
         kernel.place_by_key(keys[first : first + 500], places, table, first)
     assert table.tolist() == np.argsort(keys, kind="stable").tolist()
 
+for count in (0, 1, 1000):
+    values, salt = random.integers(2**62, size=count), int(random.integers(2**64, dtype=np.uint64))
+    ours, twins = ((np.zeros(count, np.uint8), np.ones(256, np.int64)) for _ in range(2))
+    kernels.first_bytes(values, salt, *ours)
+    twin.first_bytes(values, salt, *twins)
+    assert all(map(np.array_equal, ours, twins))
+
 words, numbers, key = np.zeros(625, np.uint32), np.zeros(4, np.int64), np.zeros(1, np.uint64)
 for function, arguments in [
     ("randperm", (words[:4].copy(), words[:9], 0, 1)),
@@ -71,6 +78,8 @@ for function, arguments in [
     ("cut_group", (bytes(4), True, 0, 0, 0, 0, -1, 1)),
     ("place_by_key", (numbers + 4, numbers.copy(), words.copy(), 0)),
     ("place_by_key", (numbers, numbers + 623, words.copy(), 0)),
+    ("first_bytes", (numbers, 0, np.zeros(3, np.uint8), np.zeros(256, np.int64))),
+    ("first_bytes", (numbers, 0, np.zeros(4, np.uint8), np.zeros(255, np.int64))),
     ("cut_batches", (numbers, numbers[:2].copy(), 1, 1, 1)),
     ("cut_batches", (numbers, numbers.copy(), 1, 1, 0)),
 ]:

@@ -132,19 +132,15 @@ class _ListedOrder(PackedOrder):
         self.total_samples, self.shuffle, self.seed = len(dataset), flag("shuffle", shuffle), seed
         self.max_tokens, self.max_sentences, self.required_batch_size_multiple = max_tokens, max_sentences, multiple
         self.ordered_indices_digest, self.batch_sizes_digest = digest(indices), digest(ends)
-        self._sorted, self._cuts = indices, np.concatenate([[0], ends])
-        self._epoch_size, self.num_batches = len(indices), len(ends)
-        self._planned, self._dataset = None, dataset
+        self._cuts, self._dataset = np.concatenate([[0], ends]), dataset
+        self._lay_out(indices, iter([np.diff(self._cuts)]))
 
     @cached_property
-    def padding_waste(self) -> float:  # type: ignore[override]
+    def padding_waste(self) -> float:
         """On demand: without max_tokens, nothing else needs the lengths."""
         lengths = ask_lengths("dataset.num_tokens", getattr(self._dataset, "num_tokens", None), self._sorted)
         padded = np.dot(np.diff(self._cuts), np.maximum.reduceat(lengths, self._cuts[:-1]).astype(float))
         return float(1 - lengths.sum(dtype=float) / padded) if padded else 0.0
-
-    def _samples(self, epoch: int) -> np.ndarray:
-        return self._sorted
 
 
 class _ListedSampler(AssignableBudget):
