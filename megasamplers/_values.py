@@ -88,6 +88,8 @@ def _power(limit: int) -> str:
 
 def flag(name: str, value: Any) -> bool:
     """A boolean. The string "false" is truthy to Python, so it has to be read."""
+    if type(value) is bool:
+        return value
     word = str(value.item() if getattr(value, "ndim", None) == 0 else shown(value)).strip("' ").lower()
     if word not in _FLAGS:
         raise SamplerConfigError(f"{name}={shown(value)} must be true or false.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import hashlib
 import inspect
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -103,7 +104,7 @@ class Order(abc.ABC):
         return self
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Order) and spec_of(self) == spec_of(other))
+        return self is other or (isinstance(other, Order) and _spec_text(self) == _spec_text(other))
 
     def __hash__(self) -> int:
         return hash((self.kind, self.total_samples))
@@ -121,9 +122,16 @@ class Order(abc.ABC):
 
 def spec_of(order: Order) -> dict[str, Any]:
     """Enough, in JSON types, to build `order` again or to recognise it."""
+    return json.loads(_spec_text(order))
+
+
+def _spec_text(order: Order) -> str:
+    """Kept on the order, which is immutable: with thousands of sources it takes a while."""
     try:
-        return {"kind": order.kind, **{name: _as_json(getattr(order, name)) for name in order.arguments}}
-    except (AttributeError, TypeError) as error:
+        if "_text" not in vars(order):
+            vars(order)["_text"] = json.dumps(order, default=_as_json)
+        return vars(order)["_text"]
+    except (AttributeError, TypeError, ValueError) as error:
         raise SamplerConfigError(
             f"A {type(order).__name__} can't be saved: {error}.\nKeep each of its arguments {order.arguments} as an "
             "attribute, made of JSON types, arrays and orders, or name the attributes that define it in `arguments`."
@@ -134,8 +142,9 @@ def require_same(saved: Order, current: Order, *names: str) -> None:
     if saved.kind != current.kind:
         raise mismatch("the kind of order", saved.kind, current.kind)
     for name in names if saved is not current else ():
-        if _as_json(getattr(saved, name)) != _as_json(getattr(current, name)):
-            raise mismatch(name, getattr(saved, name), getattr(current, name))
+        before, now = getattr(saved, name), getattr(current, name)
+        if json.dumps(before, default=_as_json) != json.dumps(now, default=_as_json):
+            raise mismatch(name, before, now)
 
 
 def mismatch(what: str, saved: Any, current: Any) -> StateMismatchError:
@@ -192,14 +201,9 @@ def digest(values: np.ndarray) -> str:
 
 
 def _as_json(value: Any) -> Any:
-    if value is None or type(value) in (int, str, bool, float):
-        return value
+    """For what json itself doesn't know."""
     if isinstance(value, Order):
-        return spec_of(value)
-    if isinstance(value, tuple | list):
-        return [_as_json(item) for item in value]
-    if isinstance(value, dict):
-        return {str(key): _as_json(item) for key, item in value.items()}
+        return {"kind": value.kind, **{name: getattr(value, name) for name in value.arguments}}
     if hasattr(value, "__array__"):
         return digest(np.asarray(value)) if value.ndim else value.item()
     raise TypeError(f"{shown(value)} has no JSON form")

@@ -20,6 +20,8 @@ from megasamplers.orders.keyed import derive_one
 from megasamplers.orders.mix import Mix
 from megasamplers.orders.shuffled import ShuffledOrder
 
+_CANONICAL = json.JSONEncoder(sort_keys=True)
+
 
 class Source(NamedTuple):
     name: str
@@ -29,7 +31,7 @@ class Source(NamedTuple):
 
     @property
     def identity(self) -> str:
-        return json.dumps(self.data, sort_keys=True)
+        return _CANONICAL.encode(self.data)
 
 
 class CorpusOrder(Order):

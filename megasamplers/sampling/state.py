@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import hashlib
 import json
 from collections.abc import Mapping
@@ -35,7 +34,7 @@ def write_state(plan: Plan, count: int, reached: int = 0) -> dict[str, Any]:
 
 def _with_checksums(plan: Plan) -> dict[str, Any]:
     """A load takes over parts of the order unseen, so only these can show damage. The count is for users to edit."""
-    order = {"order": spec_of(plan.order)} | ({} if plan.data is None else {"data": copy.deepcopy(plan.data)})
+    order = {"order": spec_of(plan.order)} | ({} if plan.data is None else {"data": json.loads(json.dumps(plan.data))})
     history = {
         "steps": [list(stage) for stage in plan.steps.stages],
         "layouts": [[start, _fields(layout)] for start, layout in plan.layouts],

@@ -16,7 +16,7 @@ from megasamplers.errors import SamplerConfigError
 Piece = tuple[int, int, int, int]  # A document, a start and a stop in it, and that start's offset in the whole stream.
 
 # Saved fingerprints depend on these: how many places are sampled, and how many lengths and tokens at each.
-_PLACES, _LENGTHS, _TOKENS = 16, 128, 1024
+_PLACES, _LENGTHS, _TOKENS = 8, 256, 2048
 
 
 class Store(abc.ABC):
