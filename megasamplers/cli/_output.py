@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from megasamplers.cli._rebuild import layers
 from megasamplers.orders import BlendedOrder, Order
+
+_MOST_ROWS = 40  # In text. JSON has them all.
 
 
 def emit(report: dict[str, Any], as_json: bool, as_lines: Callable[[dict[str, Any]], Iterable[str]]) -> None:
@@ -18,6 +20,13 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> list[str]:
     cells = [list(header), *([printable(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def section(title: str, header: Sequence[str], rows: list[Any]) -> Iterator[str]:
+    yield f"{title}:"
+    yield from table(header, rows[:_MOST_ROWS])
+    if len(rows) > _MOST_ROWS:
+        yield f"  and {len(rows) - _MOST_ROWS:,} more: --json lists them all."
 
 
 def printable(value: Any) -> str:

@@ -7,6 +7,8 @@ import numpy as np
 from megasamplers.cli._output import blend_of, printable, source_name
 from megasamplers.cli._rebuild import layers
 from megasamplers.errors import SamplerConfigError
+from megasamplers.orders import Order
+from megasamplers.orders.corpus import CorpusOrder
 from megasamplers.sampling.plan import Plan
 
 _POINTS = 500
@@ -18,24 +20,22 @@ def plot(plan: Plan, end: int, path: str) -> None:
         from matplotlib.figure import Figure
     except ImportError:
         raise SamplerConfigError('--plot needs matplotlib. Install the extra "plot": pip install ".[plot]"') from None
-    last, blend = max(plan.steps.count(end), 1), blend_of(plan.order)
+    last, mix = max(plan.steps.count(end), 1), _mix_of(plan.order)
     steps = sorted({1 + (last - 1) * point // _POINTS for point in range(_POINTS + 1)})
     starts = [plan.steps.after(step - 1) for step in steps]
     edges = [*steps, last + 1]
 
-    figure = Figure(figsize=(8, 5.5 if blend else 3), layout="constrained")
-    axes = figure.subplots(2 if blend else 1, sharex=True, squeeze=False)[:, 0]
+    figure = Figure(figsize=(8, 5.5 if mix else 3), layout="constrained")
+    axes = figure.subplots(2 if mix else 1, sharex=True, squeeze=False)[:, 0]
     axes[0].stairs([plan.steps.size_at(start) for start in starts], edges, baseline=None, linewidth=2)
     axes[0].set(ylabel="global batch size", ylim=(0, None), xlim=(1, last + 1))
     axes[-1].set_xlabel("step")
-    if blend:
-        cut = layers(plan.order)[0]
-        stages = np.searchsorted([0, *dict(blend.changes)], [cut.uncut(start) for start in starts], "right") - 1
-        weights = [blend.weights, *(stage for _, stage in blend.changes)]
-        shares = np.array([[weight / total for weight in stage] for stage in weights for total in [sum(stage)]])
+    if mix:
+        cut, (names, changes, shares) = layers(plan.order)[0], mix
+        stages = np.searchsorted(changes, [cut.uncut(start) for start in starts], "right") - 1
         named = np.sort(np.argsort(-shares.max(axis=0), kind="stable")[:_NAMED_SOURCES])
-        bands, labels = shares[:, named], [printable(source_name(blend, source)) for source in named]
-        if len(named) < len(blend.orders):
+        bands, labels = shares[:, named], [printable(names[source]) for source in named]
+        if len(named) < len(names):
             bands, labels = np.column_stack([bands, 1 - bands.sum(axis=1)]), [*labels, "others"]
         areas = axes[1].stackplot(edges, bands[[*stages, stages[-1]]].T, step="post")
         axes[1].set(ylabel="share of samples", ylim=(0, 1))
@@ -45,3 +45,14 @@ def plot(plan: Plan, end: int, path: str) -> None:
         figure.savefig(path, dpi=120)
     except (OSError, ValueError) as error:
         raise SamplerConfigError(f"--plot {path} can't be written: {error}") from None
+
+
+def _mix_of(order: Order) -> tuple[list[str], list[int], np.ndarray] | None:
+    """The sources' names, where each mix starts, and a row of shares for each."""
+    if isinstance(core := layers(order)[1], CorpusOrder):
+        return [source.name for source in core.sources], list(core.starts), core.table
+    if not (blend := blend_of(order)):
+        return None
+    weights = [blend.weights, *(stage for _, stage in blend.changes)]
+    shares = np.array([[weight / total for weight in stage] for stage in weights for total in [sum(stage)]])
+    return [source_name(blend, source) for source in range(len(blend.orders))], [0, *dict(blend.changes)], shares

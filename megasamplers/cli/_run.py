@@ -15,7 +15,7 @@ from megasamplers.cli._balance import COST_KEYS, needed_for_costs, with_costs
 from megasamplers.cli._checkpoint import is_checkpoint, read_checkpoint, states_in
 from megasamplers.cli._megatron import MegatronRun, read_megatron
 from megasamplers.cli._overrides import with_overrides
-from megasamplers.cli._rebuild import builder_for, layers
+from megasamplers.cli._rebuild import AmbiguousStateError, builder_for, layers
 from megasamplers.cli._sources import Sources, sources_of
 from megasamplers.config import build_sampler
 from megasamplers.config.settings import flat_settings
@@ -39,6 +39,7 @@ class Run:
     megatron: MegatronRun | None = None
     sources: Sources | None = None  # Of a corpus.
     train_samples: Any = None
+    has_config: bool = True  # False if `build` has only saved state to go by.
 
     def plan_at(self, position: int) -> Plan:
         """The plan with the layout that the run had, or will have, at `position`."""
@@ -50,6 +51,26 @@ class Run:
                 f"Add the run's {needed}, or give the config, and the state with --state."
             )
         return plan
+
+    def from_count(self, count: int, changes: dict[str, Any]) -> tuple[Sampler, str | None]:
+        """A sampler with `changes` that has only the count to go by, and why it would refuse to start, if it would."""
+        try:
+            return self.build(**changes, consumed_samples=count), None
+        except AmbiguousStateError:
+            raise
+        except SamplerConfigError as error:
+            # If it was only the count that the sampler objected to, this gets past it. If not, it raises again.
+            sampler = self.build(**changes, consumed_samples=0)
+            sampler.load_state_dict({"consumed_samples": count}, strict=False)
+            return sampler, str(error).splitlines()[0]
+
+    def seat_of(self, position: int) -> dict[str, int] | None:
+        """Who loads `position`, and when. None in the scrap before a run's odd starting point."""
+        step = self.plan.steps.count(position) + 1
+        if self.plan.steps.span(step)[0] > position:
+            return None
+        rank, micro_batch = self.plan_at(position).seat_of(position)
+        return {"step": step, "rank": rank, "micro_batch": micro_batch}
 
 
 def parser_for(command: str, description: str, examples: str) -> argparse.ArgumentParser:
@@ -122,7 +143,8 @@ def read_run(
 
     settings, for_costs = with_overrides(tree, overrides), {}
     build: Callable[..., Sampler]
-    if state is None or tree or "name" in settings or "dataloader_type" in settings:
+    has_config = bool(state is None or tree or "name" in settings or "dataloader_type" in settings)
+    if state is None or has_config:
         build = _builder_from(settings)
     else:
         for_costs = {key: settings.pop(key) for key in COST_KEYS if key in settings}
@@ -136,7 +158,7 @@ def read_run(
         plan, count, corpus = cursor_of(sampler).plan, sampler.consumed_samples, getattr(sampler, "corpus", None)
         plan.layout.check_steps(plan.steps, count)
     sources, train_samples = sources_of(plan, corpus), flat_settings(settings, {}).get("train_samples")
-    return Run(with_costs(plan, sources, for_costs), count, build, megatron, sources, train_samples)
+    return Run(with_costs(plan, sources, for_costs), count, build, megatron, sources, train_samples, has_config)
 
 
 def _builder_from(settings: dict[str, Any]) -> Callable[..., Sampler]:

@@ -53,6 +53,10 @@ class Sources:
     def is_packed(self, place: int) -> bool:
         return self.option(place, "packing") == "best_fit"
 
+    @property
+    def rows_cost_the_same(self) -> bool:
+        return not self.resets_attention and all(self.option(n, "packing") == "chunk" for n in self.listed)
+
     def named(self, name: str | None) -> list[int]:
         """The sources in one pair of files, by its path, file name or label. Each has another range of documents."""
         paths = [_prefix_in(source.name) for source in self.known]
@@ -66,7 +70,8 @@ class Sources:
                 if len(files := sorted({paths[place] for place in found})) > 1:
                     raise SamplerConfigError(f"Say which source, with --source: it could be any of {shown(files)}.")
                 # If a source has taken over the path of one that is gone, today's comes first and is the one meant.
-                return [place for place, source in enumerate(self.known) if source.data == self.known[found[0]].data]
+                same = [place for place in self._by_index if self.known[place].data == self.known[found[0]].data]
+                return sorted(same, key=lambda place: place not in found)
         hint = suggestion(text, filter(str.isprintable, paths)) or f" The run has had {shown(paths)}."
         raise SamplerConfigError(f"--source {shown(name)} is not a source.{hint}")
 

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from megasamplers._values import whole
+from megasamplers.cli._edited_mix import edit_lines, judge, trains_on_a_corpus
 from megasamplers.cli._output import emit
 from megasamplers.cli._overrides import with_overrides
-from megasamplers.cli._rebuild import AmbiguousStateError, layers, originals
+from megasamplers.cli._rebuild import layers, originals
 from megasamplers.cli._run import Run, parser_for, read_run
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.orders import Order
@@ -28,17 +29,22 @@ def main(argv: list[str]) -> int:
         "check-resume",
         "Says how many samples a resume from consumed_samples alone, as NVIDIA's samplers do it, would repeat and\n"
         "miss in the epoch that it lands in, and which settings make that none. FILE and KEY=VALUE describe the old\n"
-        "run and its count; --to says what changes. Exits 0 if that is safe, 1 if it is not, and 2 for bad input.",
+        "run and its count; --to says what changes. Exits 0 if that is safe, 1 if it is not, and 2 for bad input.\n"
+        "For a corpus it also says what loading the state would do. There --state is the old run, and the config\n"
+        "is the edited one, so --to may be left out.",
         "  megasamplers check-resume last.ckpt --to data_parallel_size=16\n"
         "  megasamplers check-resume name=random total_samples=1048576 micro_batch_size=4 data_parallel_size=8 \\\n"
-        "      consumed_samples=524288 --to data_parallel_size=4",
+        "      consumed_samples=524288 --to data_parallel_size=4\n"
+        "  megasamplers check-resume edited.yaml --state last.ckpt",
     )
-    parser.add_argument("--to", nargs="+", required=True, metavar="KEY=VALUE", help="the settings that change")
+    parser.add_argument("--to", nargs="+", default=[], metavar="KEY=VALUE", help="the settings that change")
     arguments = parser.parse_intermixed_args(argv)
     level = logger.level
     logger.setLevel(logging.ERROR)  # The warning about bare counts is the very thing that this command answers.
     try:
-        run = read_run(arguments.inputs, arguments.state, arguments.key)
+        run = read_run(arguments.inputs, arguments.state, arguments.key, as_saved=trains_on_a_corpus)
+        if not arguments.to and not trains_on_a_corpus(run.plan):
+            parser.error("the following arguments are required: --to")
         report = _report(run, with_overrides({}, arguments.to))
     finally:
         logger.setLevel(level)
@@ -50,6 +56,8 @@ def _report(run: Run, changes: dict[str, Any]) -> dict[str, Any]:
     count = whole("consumed_samples", changes.pop("consumed_samples", run.consumed_samples))
     if count == 0:
         raise SamplerConfigError("consumed_samples=0, so there is nothing to resume. Give the checkpoint's count.")
+    if trains_on_a_corpus(run.plan):
+        return {"consumed_samples": count, **judge(run, count, changes)}
     report = {"consumed_samples": count, **_outcome(run, count, changes)}
     for fix in () if report["same_order"] else originals(run.plan):
         try:
@@ -61,14 +69,7 @@ def _report(run: Run, changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _outcome(run: Run, count: int, changes: dict[str, Any], counted: bool = True) -> dict[str, Any]:
-    try:
-        sampler, refusal = run.build(**changes, consumed_samples=count), None
-    except AmbiguousStateError:
-        raise
-    except SamplerConfigError as error:
-        # If it was only the count that the sampler objected to, this gets past it. If not, it raises again.
-        sampler, refusal = run.build(**changes, consumed_samples=0), str(error).splitlines()[0]
-        sampler.load_state_dict({"consumed_samples": count}, strict=False)
+    sampler, refusal = run.from_count(count, changes)
     old, new = run.plan.order, sampler.order
     try:
         same = new == old or continuing(new, old, count) == new
@@ -115,13 +116,16 @@ def _pieces(order: Order, positions: range) -> Iterator[np.ndarray]:
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
     about = "" if report["exact"] else "about "
+    what = "rows" if "state" in report else "samples of this epoch"
     yield (
         f"{'Safe' if report['safe'] else 'Unsafe'}: a resume from consumed_samples={report['consumed_samples']} would "
-        f"repeat {about}{report['repeated']:,} and miss {about}{report['missed']:,} samples of this epoch."
+        f"repeat {about}{report['repeated']:,} and miss {about}{report['missed']:,} {what}."
     )
     if report["refused"]:
         yield f"As given, it would not start: {report['refused']}"
-    if report["settings"]:
+    if "state" in report:
+        yield from edit_lines(report)
+    elif report["settings"]:
         yield "To go on in the same order, with none repeated or missed, load the saved state or add:"
         yield "  " + " ".join(shlex.quote(f"{name}={value}") for name, value in report["settings"].items())
     elif report["settings"] is None:

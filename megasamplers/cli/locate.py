@@ -10,42 +10,54 @@ from typing import Any
 import numpy as np
 
 from megasamplers._values import whole
+from megasamplers.cli._locate_corpus import MAX_EPOCHS, CorpusSearch
 from megasamplers.cli._output import blend_of, emit, origin, printable, table
 from megasamplers.cli._rebuild import layers
 from megasamplers.cli._run import Run, add_horizon, horizon, parser_for, read_run
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import BlendedOrder, BucketedOrder, Order, RandpermOrder
 
-_MAX_EPOCHS = 2**16
 _PIECE = 2**18
 
 
 def main(argv: list[str]) -> int:
     parser = parser_for(
         "locate",
-        "Finds the steps and ranks that see each sample INDEX. A blend's indices count through all its sources.",
-        "  megasamplers locate sampler.yaml 17 4096 --epochs 3\n  megasamplers locate last.ckpt 123456789 --json",
+        "Finds the steps and ranks that see each sample INDEX. A blend's indices count through all its sources.\n"
+        "In a corpus, --document finds the steps that train on a document.",
+        "  megasamplers locate sampler.yaml 17 4096 --epochs 3\n  megasamplers locate last.ckpt 123456789 --json\n"
+        "  megasamplers locate last.ckpt --source web --document 4711",
     )
-    parser.usage = "%(prog)s [FILE] [KEY=VALUE ...] INDEX [INDEX ...] [options]"
+    parser.usage = "%(prog)s [FILE] [KEY=VALUE ...] (INDEX [INDEX ...] | --document N) [options]"
     add_horizon(parser)
     parser.add_argument("--limit", default=100, metavar="N", help="the most sightings of one sample (default: 100)")
+    parser.add_argument("--document", action="append", metavar="N", help="its number in its file, as show gives it")
+    parser.add_argument("--source", metavar="NAME", help="that file's path, name or label, if there are several")
     arguments = parser.parse_intermixed_args(argv)
     numbers = [
         item
         for item in arguments.inputs
         if re.fullmatch(r"\s*[-+]?[\d.][\d_.eE+]*\s*", item) and not os.path.isfile(item)
     ]
-    if not numbers:
-        raise SamplerConfigError("Give at least one sample INDEX. See megasamplers locate --help.")
+    if not (numbers or arguments.document):
+        raise SamplerConfigError("Give at least one sample INDEX, or --document. See megasamplers locate --help.")
+    if numbers and (arguments.document or arguments.source):
+        raise SamplerConfigError("Give either INDEX, or --source and --document. Repeat --document for several.")
     run = read_run([item for item in arguments.inputs if item not in numbers], arguments.state, arguments.key)
     end, limit, order = horizon(run, arguments), whole("--limit", arguments.limit, 1), run.plan.order
-    indices = [whole("INDEX", item, 0, order.total_samples - 1) for item in numbers]
-    seen, blend = _sightings(run, indices, end, limit), blend_of(order)
-    samples = [
-        {"index": index, **origin(blend, index), "seen": seen[index][:limit], "more": len(seen[index]) > limit}
-        for index in indices
-    ]
-    emit({"steps": run.plan.steps.count(end), "samples": samples}, arguments.json, _lines)
+    if arguments.document and not run.sources:
+        raise SamplerConfigError("--document needs a run whose sampler is corpus. For this one, give a sample INDEX.")
+    total = run.sources.total_rows if run.sources else order.total_samples
+    indices = [whole("INDEX", item, 0, total - 1) for item in numbers]
+    if run.sources:
+        search = CorpusSearch(run, run.sources, end, limit)
+        found = [search.document(arguments.source, number) for number in arguments.document or ()]
+        found += map(search.row, indices)
+    else:
+        seen, blend = _sightings(run, indices, end, limit), blend_of(order)
+        found = [{"index": index, **origin(blend, index), "seen": seen[index]} for index in indices]
+    found = [one | {"seen": one["seen"][:limit], "more": len(one["seen"]) > limit} for one in found]
+    emit({"steps": run.plan.steps.count(end), "samples" if indices else "documents": found}, arguments.json, _lines)
     return 0
 
 
@@ -64,20 +76,16 @@ def _epochs_begun(order: Order, indices: list[int], end: int) -> dict[int, int]:
 
 def _sightings(run: Run, indices: list[int], end: int, limit: int) -> dict[int, list[dict[str, int]]]:
     """Up to `limit` + 1 for each index. It goes epoch by epoch, because an order holds one permutation at a time."""
-    steps, epochs = run.plan.steps, _epochs_begun(run.plan.order, indices, end)
+    epochs = _epochs_begun(run.plan.order, indices, end)
     seen: dict[int, list[dict[str, int]]] = {index: [] for index in indices}
     wanted, epoch = list(seen), 0
     while wanted := [index for index in wanted if epoch < epochs[index] and len(seen[index]) <= limit]:
         most = max(epochs[index] for index in wanted)
-        if max(epoch, min(most - 1, limit)) >= _MAX_EPOCHS:  # A sample that is always left out never reaches limit.
-            raise SamplerConfigError(f"The run has {most} epochs, and the limit for a search is {_MAX_EPOCHS}.")
+        if max(epoch, min(most - 1, limit)) >= MAX_EPOCHS:  # A sample that is always left out never reaches limit.
+            raise SamplerConfigError(f"The run has {most} epochs, and the limit for a search is {MAX_EPOCHS}.")
         for index, position in _positions(run.plan.order, wanted, epoch, end):
-            step = steps.count(position) + 1
-            if steps.span(step)[0] <= position:  # Not in the scrap before a run's odd starting point.
-                rank, micro_batch = run.plan_at(position).seat_of(position)
-                seen[index].append(
-                    {"step": step, "rank": rank, "micro_batch": micro_batch, "epoch": epoch, "position": position}
-                )
+            if seat := run.seat_of(position):
+                seen[index].append(seat | {"epoch": epoch, "position": position})
         epoch += 1
     return seen
 
@@ -102,13 +110,22 @@ def _positions(order: Order, indices: list[int], epoch: int, end: int) -> Iterat
 
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
-    for sample in report["samples"]:
-        name = f"Sample {sample['index']}"
-        name += f" ({printable(sample['source'])} {sample['source_index']})" if "source" in sample else ""
-        if not sample["seen"]:
+    header = ["step", "rank", "micro-batch", "epoch", "position"]
+    for one in report.get("samples") or report["documents"]:
+        if "document" in one:
+            name = f"Document {one['document']} of {printable(one['source'])} ({one['tokens']:,} tokens)"
+            rows = [[*list(row.values())[:6], "{start}:{stop}".format(**row)] for row in one["seen"]]
+            lines = table([*header, "row", "span"], rows)
+        else:
+            name = f"Sample {one['index']}"
+            name += f" ({printable(one['source'])} {one['source_index']})" if "source" in one else ""
+            lines = table(header, (row.values() for row in one["seen"]))
+        if one.get("in_part") is False:
+            yield f"{name} lies outside this part of the split."
+        elif not one["seen"]:
             yield f"{name} is not seen in the first {report['steps']} steps."
-            continue
-        yield f"{name}, in the first {report['steps']} steps:"
-        yield from table(("step", "rank", "micro-batch", "epoch", "position"), (row.values() for row in sample["seen"]))
-        if sample["more"]:
+        else:
+            yield f"{name}, in the first {report['steps']} steps:"
+            yield from lines
+        if one["more"]:
             yield "  and more: raise --limit to see them."

@@ -8,21 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from megasamplers.cli._output import blend_of, emit, source_name, table
+from megasamplers.cli._balance import balance_report
+from megasamplers.cli._output import blend_of, emit, section, source_name
+from megasamplers.cli._plan_corpus import corpus_lines, corpus_report
 from megasamplers.cli._rebuild import layers
 from megasamplers.cli._run import Run, add_horizon, horizon, parser_for, read_run
+from megasamplers.cli._sources import drawn_without_skips
 from megasamplers.orders import BlendedOrder, Order
+from megasamplers.orders.corpus import CorpusOrder
 from megasamplers.orders.fitted import FittedOrder
 from megasamplers.orders.packed import PackedOrder
-
-_MOST_ROWS = 40  # In text. JSON has them all.
 
 
 def main(argv: list[str]) -> int:
     parser = parser_for(
         "plan",
         "Summarises a run: its steps, epochs, batch sizes and sources, the samples that it never uses, the memory\n"
-        "that the order takes, and the data-parallel sizes that it could go on with.",
+        "that the order takes, and the data-parallel sizes that it could go on with. For a corpus it counts\n"
+        "tokens, and where rows differ in cost it says what a balanced layout gains.",
         "  megasamplers plan sampler.yaml --steps 100000 --plot plan.png\n"
         "  megasamplers plan name=shuffled total_samples=1e12 micro_batch_size=4 global_batch_size=2048",
     )
@@ -44,8 +47,7 @@ def _report(run: Run, end: int) -> dict[str, Any]:
     cut, core = layers(order)
     epoch = order.epoch_at(end)
     epoch_start, epoch_stop = order.epoch_start(epoch), order.epoch_start(epoch + 1)
-    reached = cut.uncut(end - 1) + 1 if end else 0
-    report = {
+    report: dict[str, Any] = {
         "order": core.kind,
         "total_samples": order.total_samples,
         "consumed_samples": run.consumed_samples,
@@ -57,7 +59,7 @@ def _report(run: Run, end: int) -> dict[str, Any]:
         "data_parallel_size": layout.data_parallel_size,
         "never_used": _never_used(cut.order),
         "left_out_of_each_epoch": max(order.total_samples - _last_epoch_length(cut.order), 0),
-        "skipped": reached - end,
+        "skipped": cut.reached(end) - end,
         "memory_bytes_per_rank": _memory(core),
     }
     if isinstance(core, PackedOrder):
@@ -81,9 +83,7 @@ def _report(run: Run, end: int) -> dict[str, Any]:
         if steps.count(stop) > steps.count(start)
     ]
     if blend := blend_of(order):
-        drawn = blend.drawn(reached)
-        for start, stop in (skipped for skipped in cut.ranges if skipped[0] < reached):
-            drawn = drawn - (blend.drawn(stop) - blend.drawn(start))
+        drawn = drawn_without_skips(cut, blend, end)
         report["sources"] = [
             {
                 "name": source_name(blend, i),
@@ -94,6 +94,13 @@ def _report(run: Run, end: int) -> dict[str, Any]:
             }
             for i, (size, count) in enumerate(zip(np.diff(blend.offsets).tolist(), drawn.tolist(), strict=True))
         ]
+    if run.sources:
+        report |= corpus_report(run.sources, run.plan, end)
+    if run.plan.costs and end and not (run.sources and run.sources.rows_cost_the_same):
+        # Today's ranks needn't divide the steps of the past, so the sample is of those to come.
+        first = report["steps_done"] + 1
+        plain = "mixed" if run.sources else "contiguous"
+        report["balance"] = balance_report(run.plan, first, max(first, report["steps"]), plain)
     return report
 
 
@@ -107,6 +114,8 @@ def _never_used(order: Order) -> int:
     if isinstance(core, BlendedOrder):
         weights = zip(core.weights, *(stage for _, stage in core.changes), strict=True)
         return sum(_never_used(o) if any(w) else o.total_samples for o, w in zip(core.orders, weights, strict=True))
+    if isinstance(core, CorpusOrder):
+        return sum(core.sources[place].rows for place in core.listed if not core.table[:, place].any())
     used = core.epoch_start(1)
     if isinstance(cut.order, FittedOrder) and core.kind == "sequential":  # A shuffle drops another tail each time.
         used = min(used, max(length for _, length in cut.order.lengths))
@@ -130,7 +139,8 @@ def _divisors(number: int) -> list[int]:
 def _lines(report: dict[str, Any]) -> Iterator[str]:
     memory = report["memory_bytes_per_rank"]
     yield "Order: {order}, over {total_samples:,} samples".format(**report)
-    yield "Run: {steps:,} steps, {samples:,} samples, {epochs:.4g} epochs".format(**report)
+    epochs = "" if report["epochs"] is None else f", {report['epochs']:.4g} epochs"
+    yield "Run: {steps:,} steps, {samples:,} samples".format(**report) + epochs
     if report["consumed_samples"]:
         yield "Position: {steps_done:,} steps done, consumed_samples={consumed_samples}".format(**report)
     yield "Samples never used, however long the run: {never_used:,}".format(**report)
@@ -143,19 +153,19 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield f"Data-parallel sizes that work: {sizes}"
         return
     yield f"Data-parallel sizes that work with micro_batch_size={report['micro_batch_size']}: {sizes}"
+    if "balance" in report:
+        yield (
+            "Slowest rank over the mean, with data_parallel_size={ranks}, in {steps:,} of the steps: "
+            "{unbalanced:.2f} with layout={layout}, {balanced:.2f} with layout=balanced"
+        ).format(**report["balance"], ranks=report["data_parallel_size"])
     stages = [
         ("{first_step} to {last_step}".format(**row), row["start"], row["global_batch_size"])
         for row in report["stages"]
     ]
-    yield from _section("Batch sizes", ("steps", "from sample", "global batch"), stages)
-    if "sources" in report:
+    yield from section("Batch sizes", ("steps", "from sample", "global batch"), stages)
+    if "tokens" in report:
+        yield from corpus_lines(report)
+    elif "sources" in report:
         formats = ("{name}", "{size:,}", "{drawn:,}", "{share:.2%}", "{epochs:.3g}")
         sources = [[cell.format(**row) for cell in formats] for row in report["sources"]]
-        yield from _section("Sources", ("name", "size", "drawn", "share", "times through"), sources)
-
-
-def _section(title: str, header: tuple[str, ...], rows: list[Any]) -> Iterator[str]:
-    yield f"{title}:"
-    yield from table(header, rows[:_MOST_ROWS])
-    if len(rows) > _MOST_ROWS:
-        yield f"  and {len(rows) - _MOST_ROWS:,} more: --json lists them all."
+        yield from section("Sources", ("name", "size", "drawn", "share", "times through"), sources)
