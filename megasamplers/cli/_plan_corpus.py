@@ -42,7 +42,7 @@ def corpus_report(sources: Sources, plan: Plan, end: int) -> dict[str, Any]:
         warnings.warn(f"Packed rows can't be counted in tokens without their files. {missing[0]}", stacklevel=1)
 
     repeated = sorted((one for one in entries if one["epochs"] > _MOST_EPOCHS), key=lambda one: -one["epochs"])
-    if repeated:
+    if repeated and plan.epoch_end == "full":  # Nothing is trained on a held-out part.
         named = ", ".join(f"{printable(one['name'])} {one['epochs']:,.2f} times" for one in repeated[:_MOST_NAMED])
         more = f", and {len(repeated) - _MOST_NAMED:,} more sources" if repeated[_MOST_NAMED:] else ""
         warnings.warn(

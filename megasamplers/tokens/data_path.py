@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -18,7 +19,10 @@ from megasamplers.tokens.indexed import prefix_of
 PARTS = ("train", "valid", "test")
 _WORDS = re.compile(r""""[^"]*"|'[^']*'|[^\s,;\[\]]+""")
 _NUMBER = r"[-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+_SPREADSHEET_ERROR = re.compile(r"#(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|ERROR!|SPILL!|CALC!)")
 _MOST_WORDS_IN_A_PATH = 12
+# What a line may hold before a label. Two weights are a decimal comma, which has an error of its own.
+_BEFORE_A_LABEL = (["weight", "prefix"], ["weight", "share", "prefix"], ["weight", "weight", "prefix"])
 
 
 class Entry(NamedTuple):
@@ -153,13 +157,16 @@ def _words_in_text(text: str, may_be_file: bool) -> Iterator[Word]:
 def _words_in_line(line: str) -> Iterator[Word]:
     """Only the files themselves can show whether a space is part of a path."""
     words = list(_WORDS.finditer(line))
-    words = words[: next((place for place, word in enumerate(words) if word[0].startswith("#")), None)]
-    place = 0
+    comment = next((place for place, word in enumerate(words) if word[0].startswith("#")), len(words))
+    if words[comment:] and _SPREADSHEET_ERROR.fullmatch(words[comment][0]):  # As a comment, it would drop a source.
+        raise SamplerConfigError(f"data_path has a spreadsheet's error in the line {shown(line)}. Put the value there.")
+    words, place = words[:comment], 0
     kinds: list[str] = []  # Of the first few words.
     while place < len(words):
         word, stop = words[place][0], place + 1
         found: list[Word]
-        if len(word) > 1 and word[0] == word[-1] and word[0] in "\"'" and kinds[-2:] != ["weight", "prefix"]:
+        may_be_label = kinds in _BEFORE_A_LABEL and stop == len(words)
+        if len(word) > 1 and word[0] == word[-1] and word[0] in "\"'" and not may_be_label:
             found = list(_words_in_text(word[1:-1], may_be_file=False))
         elif re.fullmatch(_NUMBER, word):
             found = [_weight(word)]
@@ -173,13 +180,13 @@ def _words_in_line(line: str) -> Iterator[Word]:
             found = []
         else:
             stop, path = _longest_path(line, words, place)
-            is_label = kinds == ["weight", "prefix"] and place + 1 == len(words) and "/" not in word
-            if path is None and not is_label:
+            if path is None and not (may_be_label and "/" not in word):
                 rest = (end for end in range(place + 1, len(words)) if re.match(r"[/~]|[\d.]+$", words[end][0]))
                 _require_pair(line[words[place].start() : words[next(rest, len(words)) - 1].end()])
-            found = [("label", word.strip("\"'")) if path is None else ("prefix", _prefix(path))]
+            label = unicodedata.normalize("NFC", word.strip("\"'"))  # Two spellings of an accent are one label.
+            found = [("label", label) if path is None else ("prefix", _prefix(path))]
         yield from found
-        place, kinds = stop, kinds + [kind for kind, _ in found] if len(kinds) < 3 else kinds
+        place, kinds = stop, kinds + [kind for kind, _ in found] if len(kinds) < 4 else kinds
 
 
 def _longest_path(line: str, words: list[re.Match[str]], place: int) -> tuple[int, str | None]:
@@ -209,6 +216,7 @@ def _is_pair(path: str) -> bool:
 def _require_pair(path: str) -> None:
     if not _is_pair(path):
         raise SamplerConfigError(
-            f"data_path names {shown(path)}, but there is no {_prefix(path)[:300]}.idx, and no .bin beside it.\nGive "
-            "the path that the two share, such as data/web_text_document."
+            f"data_path names {shown(path)}, but there is no {repr(_prefix(path)[:300])[1:-1]}.idx, and no .bin beside "
+            "it.\nGive the path that the two share. A weight may come before it, and then a one-word label after it: "
+            "0.3 data/web_text_document web."
         )

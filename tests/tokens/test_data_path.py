@@ -23,6 +23,8 @@ TEXTS = [
     f"# weight, path\r\n0.25\ta  # the web\r\n\r\n.75 {B}\r\n",
     f"0.125 a\n0.75 {B}\n0.125 ./a.bin",
     f"0.25 a web\n0.75 {B} code\n",
+    f"0.25 0:1 a web\n0.75 0:1 {B} 'the stack'\n",
+    f"['0.25', 'a', '0.75', '{B}']",
     f"0.25 a \\\n  0.75 {B}",
     f"a,0.25\n{B},0.75",
     f'"TRAIN: 0.25 0:1 a, 0.75 0:1 {B}"',
@@ -97,6 +99,11 @@ def test_a_tiny_source_is_an_error_unless_it_has_no_weight_or_is_held_out(tmp_pa
         ("a missing", {}, "no missing.idx"),
         (f"0.3 a\n{B}", {}, "no weight"),
         ("0,3 a", {}, "point for decimals"),
+        ("0,3;a;web", {}, "point for decimals"),
+        (f"#DIV/0!,a\n0.75,{B}", {}, "spreadsheet's error in the line '#DIV/0!,a'"),
+        ("1 a common crawl", {}, "one-word label"),
+        ("1 0:1 a 1 0:1 a missing", {}, "no missing.idx"),
+        ("a\x1bc", {}, r"no a\\x1bc.idx"),
         ("1 a 2", {}, "no path after"),
         ("-1 a", {}, "negative"),
         ("0 a", {}, "no source any weight"),
@@ -115,3 +122,8 @@ def test_a_tiny_source_is_an_error_unless_it_has_no_weight_or_is_held_out(tmp_pa
 def test_what_is_in_doubt_is_refused(data_path, options, message):
     with pytest.raises(ms.SamplerConfigError, match=message):
         ms.Corpus.from_data_path(data_path, 8, **options)
+
+
+def test_two_spellings_of_an_accent_are_one_label():
+    corpus = ms.Corpus.from_data_path(f"1 a caf\u00e9\n3 {B} cafe\u0301", 8, weights={"caf\u00e9": 8})
+    assert list(corpus.weights.values()) == [2, 6]
