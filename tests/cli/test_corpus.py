@@ -216,6 +216,7 @@ def test_state_without_its_files_gives_what_it_can_and_says_what_is_needed(ask):
     assert "not those of the run" in ask("locate", state, "--source", "code", "--document", 1, code=2)
 
 
+@pytest.mark.filterwarnings("ignore:.*the same data")
 def test_a_file_in_two_ranges_is_one_source_to_locate(ask):
     config = FIRST | {"data_path": "1 0:0.6 books 1 0.4:1 books", "split": None}
     loaded, state = train(config, 3)
