@@ -19,6 +19,7 @@ from tests.support.processes import run_ranks
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 RANDOM = {"name": "random", "micro_batch_size": 2, "global_batch_size": 8}
+WRAPPERS = pytest.mark.parametrize("wrap", [LoaderState, lambda loader: loader], ids=["wrapped", "bare"])
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -68,7 +69,7 @@ def test_fsdp2_with_tensor_parallelism_resumes_on_another_mesh(tmp_path):
     torch.testing.assert_close(results[0][1][0], results[0][0][0], rtol=0, atol=1e-10)
 
 
-@pytest.mark.parametrize("wrap", [LoaderState, lambda loader: loader], ids=["wrapped", "bare"])
+@WRAPPERS
 @pytest.mark.parametrize("edit", [{"data_parallel_size": 4}, {"skip_steps": [5]}, {"global_batch_size": 16}], ids=str)
 def test_a_load_is_load_state_dict_whatever_the_state_has_gained(tmp_path, wrap, edit):
     config = RANDOM | {"data_parallel_rank": 0, "data_parallel_size": 2}
@@ -82,6 +83,23 @@ def test_a_load_is_load_state_dict_whatever_the_state_has_gained(tmp_path, wrap,
         assert loaded.state_dict() == expected.state_dict()
         assert steps_of(loaded, 15) == steps_of(expected, 15)
         saved = loaded
+
+
+@WRAPPERS
+def test_a_corpus_with_an_added_source_goes_on(tmp_path, wrap):
+    def loader(*names):
+        return ms.build_dataloader(
+            ms.Corpus({name: range(n * 100, n * 100 + 50) for name, n in names}), RANDOM, name="corpus"
+        )
+
+    saved, (expected, loaded) = loader(("web", 0)), (loader(("math", 1), ("web", 0)) for _ in range(2))
+    seen = steps_of(saved, 3)
+    dcp.save({"loader": wrap(saved)}, checkpoint_id=tmp_path)
+    dcp.load({"loader": wrap(loaded)}, checkpoint_id=tmp_path)
+    expected.load_state_dict(saved.state_dict())
+    assert loaded.state_dict() == expected.state_dict()
+    rows = [row for step in seen + steps_of(loaded, 4) for row in step]
+    assert len(set(rows)) == 56 and max(rows) >= 100
 
 
 def test_another_order_is_refused_unless_the_position_alone_is_asked_for(tmp_path):
