@@ -225,7 +225,8 @@ def test_a_plain_trainer_with_our_loader_is_told_of_the_mixin_which_takes_that_l
             f.fit(tmp_path, cls=own_loader(f, f.Trainer), args={"max_steps": 1})
         unbroken = f.fit(tmp_path, cls=own_loader(f, f.Resumable))
         assert rows_of(unbroken) == steps_of(f, 8)
-        f.check_same(unbroken, f.fit(tmp_path, tmp_path / "checkpoint-4", cls=own_loader(f, f.Resumable)), 4)
+        mixed_in = type("MixedIn", (f.SamplerTrainerMixin, own_loader(f, f.Trainer)), {})
+        f.check_same(unbroken, f.fit(tmp_path, tmp_path / "checkpoint-4", cls=mixed_in, train_dataset=None), 4)
 
     f.on_ranks(1, main)
 
@@ -239,6 +240,7 @@ def test_what_would_go_wrong_is_refused(f, tmp_path):
         for options, message in [
             ({"callbacks": [Peek]}, "Don't read from the training loader"),
             ({"train_dataset": f.text(4).to_iterable_dataset(), "args": {"max_steps": 1}}, "without streaming=True"),
+            ({"cls": type("Own", (f.Resumable,), {"_get_train_sampler": None})}, "orders its data by itself"),
             ({"size": 2}, "leaves no whole step"),
             ({"sampler": {"name": "evaluation"}}, "with a training sampler"),
             ({"sampler": {"data_parallel_size": 2}}, "data_parallel_size=2, but this is process 0"),

@@ -79,10 +79,14 @@ class SamplerTrainerMixin(_Trainer):
 
     def get_train_dataloader(self) -> ResumableLoader:
         """A new loader for training. An override may return any other `ResumableLoader`."""
-        return loaders.training_loader(self)
+        inherited = super().get_train_dataloader
+        # The Trainer's own refuses to go without train_dataset, which a corpus in the config doesn't need.
+        return loaders.training_loader(self) if inherited.__func__ is Trainer.get_train_dataloader else inherited()
 
     def _get_dataloader(self, dataset: Any, description: str, batch_size: int, *args: Any, **kwargs: Any) -> Any:
-        """The Trainer builds the loaders of `evaluate` and `predict` here. A stream is left to it."""
+        """The Trainer builds all of its loaders here. A stream to evaluate on is left to it."""
+        if kwargs.get("is_training"):
+            return loaders.training_loader(self)
         if not loaders.can_be_indexed(dataset):
             return super()._get_dataloader(dataset, description, batch_size, *args, **kwargs)
         return loaders.evaluation_loader(self, dataset, description, batch_size)

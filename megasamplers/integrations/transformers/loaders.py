@@ -7,6 +7,7 @@ import warnings
 from typing import Any
 
 from torch.utils.data import IterableDataset, default_collate
+from transformers import Trainer
 
 from megasamplers.config import build_dataloader
 from megasamplers.config.samplers import keys_of, name_in
@@ -50,6 +51,11 @@ def training_loader(trainer: Any) -> ResumableLoader:
         raise SamplerConfigError(
             f"train_dataset is a {type(dataset).__name__}, but a sampler needs a dataset with len() and indices.\n"
             "Load it without streaming=True, or use the Trainer without SamplerTrainerMixin."
+        )
+    if type(trainer)._get_train_sampler is not Trainer._get_train_sampler:
+        raise SamplerConfigError(
+            f"{type(trainer).__name__} orders its data by itself, in _get_train_sampler, and sampler= would replace "
+            "that.\nRemove that override, or use this trainer without SamplerTrainerMixin."
         )
     if getattr(args, "group_by_length", False) or getattr(args, "train_sampling_strategy", "random") != "random":
         warnings.warn(
