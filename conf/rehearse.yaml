@@ -9,12 +9,15 @@ resume:
   ranks: 4                  # Processes after the kill.
   micro_batch_size: null    # After the kill. null: as before.
   bare_count: false         # true: keep only consumed_samples from the checkpoint, as NVIDIA's samplers do.
+  weights: null             # For a corpus: other weights after the kill, such as {web: 0.1, code: 0.9}.
+  data_path: null           # For a corpus: other sources after the kill, in any form that sampler.data_path takes.
 
 data:
   path: null                # A text file. null: the documentation that ships with CPython.
   synthetic: null           # In place of text: true for random bytes, or a SyntheticDataset spec or its file.
   max_samples: 500          # The dataset is the start of the text, cut into at most this many samples.
-  seq_length: 32            # Bytes in a sample.
+                            # With a corpus, an epoch counts as at most this many rows.
+  seq_length: 32            # Bytes in a sample, or tokens in a corpus's row.
 
 train:
   epochs: 2

@@ -1,27 +1,12 @@
 """The trainer and the comparison, on forked ranks."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 from megasamplers.cli.rehearse.records import Step, append_step, read_steps
-from megasamplers.cli.rehearse.report import Report, compare
+from megasamplers.cli.rehearse.report import compare
 from megasamplers.cli.rehearse.trainer import save_atomically
-from tests.support.rehearsal import scenario_of, train_forked, weights_in
-
-SMALL = ("data.max_samples=100", "sampler.num_workers=0", "resume.ranks=1")
-
-
-def rehearse_forked(folder, *overrides):
-    scenario = scenario_of(*SMALL, *overrides)
-    unbroken, killed, resumed = scenario.unbroken, scenario.killed, scenario.resumed
-    expected = train_forked(unbroken.job, unbroken.ranks, folder / "unbroken.pt")
-    saved_step = killed.job.hold_after_step - 1
-    actual = train_forked(replace(killed.job, steps=saved_step), killed.ranks, folder / "resumed.pt")
-    actual += train_forked(resumed.job, resumed.ranks, folder / "resumed.pt")
-    found = compare(expected, actual, weights_in(folder / "unbroken.pt"), weights_in(folder / "resumed.pt"))
-    return Report(scenario, saved_step, expected, actual, found)
+from tests.support.rehearsal import rehearse_forked
 
 
 @pytest.mark.parametrize(

@@ -5,19 +5,23 @@ import os
 import subprocess
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from megasamplers.cli.rehearse.rank import run_rank
 from megasamplers.cli.rehearse.records import read_steps
+from megasamplers.cli.rehearse.report import Report, compare
 from megasamplers.cli.rehearse.scenario import plan_scenario
 from megasamplers.cli.rehearse.settings import read_settings
 from tests.support.processes import run_ranks
 
+SMALL = ("data.max_samples=100", "sampler.num_workers=0", "resume.ranks=1")
 
-def scenario_of(*overrides):
-    return plan_scenario(read_settings(overrides))
+
+def scenario_of(*overrides, folder=None):
+    return plan_scenario(read_settings(overrides), folder)
 
 
 def weights_in(checkpoint):
@@ -30,6 +34,17 @@ def train_forked(job, ranks, checkpoint):
     folder = Path(tempfile.mkdtemp(dir=checkpoint.parent))
     run_ranks(ranks, lambda rank: run_rank(job, folder, checkpoint, rank, ranks), process_group=False)
     return read_steps(folder, ranks)
+
+
+def rehearse_forked(folder, *overrides):
+    scenario = scenario_of(*SMALL, *overrides, folder=folder)
+    unbroken, killed, resumed = scenario.unbroken, scenario.killed, scenario.resumed
+    expected = train_forked(unbroken.job, unbroken.ranks, folder / "unbroken.pt")
+    saved_step = killed.job.hold_after_step - 1
+    actual = train_forked(replace(killed.job, steps=saved_step), killed.ranks, folder / "resumed.pt")
+    actual += train_forked(resumed.job, resumed.ranks, folder / "resumed.pt")
+    found = compare(expected, actual, weights_in(folder / "unbroken.pt"), weights_in(folder / "resumed.pt"))
+    return Report(scenario, saved_step, expected, actual, found)
 
 
 def wait_for(condition, seconds=300):

@@ -1,6 +1,6 @@
 """`megasamplers rehearse`: one run left alone, one killed and resumed on other ranks, and how they differ.
 
-settings -> scenario -> runs (launch -> torchrun -> rank -> trainer -> records) -> report
+settings -> scenario (corpus, or mix and sources) -> runs (launch -> torchrun -> rank -> trainer -> records) -> report
 """
 
 from __future__ import annotations
@@ -22,8 +22,10 @@ examples:
   megasamplers rehearse sampler=shuffled sampler.seed=7 ranks=4 resume.ranks=1
   megasamplers rehearse "data.path=my corpus.txt" "sampler.rampup_batch_size=[8,8,100]"
   megasamplers rehearse resume.bare_count=true      (shows the repeats that a count alone leads to)
+  megasamplers rehearse sampler=corpus sampler.packing=best_fit sampler.layout=balanced
+  megasamplers rehearse sampler=corpus "sampler.data_path=0.7 web 0.3 code" "resume.weights={web: 0.2, code: 0.8}"
 
-samplers: random (the default), shuffled, sequential, batch, random_batch, vision, blend, token_budget
+samplers: random (the default), shuffled, sequential, batch, random_batch, vision, blend, token_budget, corpus
 
 settings, with their defaults (a nested key is written resume.ranks=3):
 """
@@ -46,12 +48,13 @@ def main(arguments: Sequence[str]) -> int:
 
     settings = read_settings(options.overrides)
 
-    from megasamplers.cli.rehearse.launch import RunFailedError
+    from megasamplers.cli.rehearse.launch import RunFailedError, workspace
     from megasamplers.cli.rehearse.runs import rehearse
     from megasamplers.cli.rehearse.scenario import plan_scenario
 
     try:
-        report = rehearse(plan_scenario(settings))
+        with workspace() as (folder, sleep):
+            report = rehearse(plan_scenario(settings, folder), folder, sleep)
     except RunFailedError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

@@ -38,7 +38,17 @@ class Corpus(Dataset[dict[str, Any]]):
         window = self._window(index)
         tokens = np.frombuffer(window, np.uint8).astype(np.int64)
         loss_mask = np.arange(self._seq_length) < _length(window)
-        return {"index": index, "tokens": tokens[:-1], "labels": tokens[1:], "loss_mask": loss_mask}
+        sample = {"index": index, "tokens": tokens[:-1], "labels": tokens[1:], "loss_mask": loss_mask}
+        return sample | {"position_ids": np.arange(self._seq_length)}
+
+    @staticmethod
+    def collate_fn(samples: list[dict[str, Any]]) -> dict[str, np.ndarray]:
+        """Arrays cross from a worker in a pipe. Tensors would each take shared memory, which is slower at this size."""
+        return {key: np.stack([sample[key] for sample in samples]) for key in samples[0]}
+
+    def rows_in(self, micro_batch: dict[str, np.ndarray]) -> list[int]:
+        """What a rank records of each row."""
+        return micro_batch["index"].tolist()
 
     @property
     def lengths(self) -> list[int]:
@@ -62,11 +72,6 @@ def _raw_bytes(node: Any) -> np.ndarray:
     if isinstance(node, torch.Tensor):
         return node.reshape(-1).view(torch.uint8).numpy()
     return np.concatenate([_raw_bytes(child) for child in (node.values() if isinstance(node, dict) else node)])
-
-
-def collate(samples: list[dict[str, Any]]) -> dict[str, np.ndarray]:
-    """Arrays cross from a worker in a pipe. Tensors would each take shared memory, which is slower at this size."""
-    return {key: np.stack([sample[key] for sample in samples]) for key in samples[0]}
 
 
 def read_corpus(data: Data) -> tuple[str, dict[str, Any]]:

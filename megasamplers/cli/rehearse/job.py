@@ -10,12 +10,13 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Job:
-    corpus: dict[str, Any]  # The arguments of Corpus.
+    corpus: dict[str, Any]  # What `open_dataset` takes.
     sampler: dict[str, Any]  # The config for build_dataloader.
     steps: int  # In the whole run, with those before a resume.
     checkpoint_every: int
     bare_count: bool = False  # Whether to resume from consumed_samples alone.
     hold_after_step: int | None = None  # Where to wait for the kill, so that a fast run can't outrun it.
+    directory: str = "."  # Where the corpus's relative paths begin.
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self)))

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -9,7 +12,7 @@ _CONTEXT, _EMBEDDING, _HIDDEN = 4, 8, 32
 
 
 class ByteModel(nn.Module):
-    """Predicts each byte from the four before it.
+    """Predicts each byte from the four before it in its document. A larger token counts as its lowest byte.
 
     It is in float64 and has no dropout, so that only the samples in each step decide the weights: another layout adds
     the same gradients in another order, which leaves a difference far below that of one wrong sample.
@@ -21,8 +24,20 @@ class ByteModel(nn.Module):
         self.head = nn.Sequential(nn.Linear(_CONTEXT * _EMBEDDING, _HIDDEN), nn.Tanh(), nn.Linear(_HIDDEN, 256))
         self.double()
 
-    def forward(self, tokens: torch.Tensor, labels: torch.Tensor, loss_mask: torch.Tensor) -> torch.Tensor:
+    def forward(self, batch: Mapping[str, Any]) -> torch.Tensor:
         """The loss, summed over the tokens that count."""
-        contexts = nn.functional.pad(tokens, (_CONTEXT - 1, 0)).unfold(1, _CONTEXT, 1)
-        logits = self.head(self.embedding(contexts[loss_mask]).flatten(1))
-        return nn.functional.cross_entropy(logits, labels[loss_mask], reduction="sum")
+        if "input_ids" in batch:  # The format of transformers, whose models shift the labels themselves.
+            tokens, labels, positions = (
+                batch["input_ids"][:, :-1],
+                batch["labels"][:, 1:],
+                batch["position_ids"][:, :-1],
+            )
+            counts = labels != -100
+        else:
+            tokens, labels, positions = (torch.as_tensor(batch[key]) for key in ("tokens", "labels", "position_ids"))
+            counts = torch.as_tensor(batch["loss_mask"]).bool()
+        contexts = nn.functional.pad(tokens % 256, (_CONTEXT, 0)).unfold(1, _CONTEXT, 1)[:, 1:]
+        # Packed rows lie end to end, so what comes before a document depends on the layout.
+        contexts = contexts * (positions[..., None] >= torch.arange(_CONTEXT - 1, -1, -1))
+        logits = self.head(self.embedding(contexts[counts]).flatten(1))
+        return nn.functional.cross_entropy(logits, labels[counts] % 256, reduction="sum")

@@ -8,7 +8,7 @@ import signal
 import sys
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from megasamplers.cli.rehearse.job import Job
 from megasamplers.cli.rehearse.records import Step, append_step
@@ -31,30 +31,34 @@ def die_with(lifeline: int) -> None:
             os.killpg(0, signal.SIGKILL)
 
 
-def run_rank(job: Job, folder: Path, checkpoint: Path, rank: int, ranks: int) -> None:
-    """Joins the other ranks, trains, and records each step in `folder`."""
+def run_rank(job: Job, folder: Path, checkpoint: Path, rank: int, ranks: int, dataset: Any = None) -> None:
+    """Joins the other ranks, trains, and records each step in `folder`. `dataset` stands in for the job's own."""
     import torch
     import torch.distributed as dist
 
+    from megasamplers.cli.rehearse.sources import open_dataset
     from megasamplers.cli.rehearse.trainer import train
 
-    def record(step: int, batch: GlobalBatch, loss: float) -> None:
+    os.chdir(job.directory)
+    dataset = open_dataset(job.corpus) if dataset is None else dataset
+
+    def record(batch: GlobalBatch, loss: float) -> None:
         samples = [
-            int(index)
+            row
             for micro_batch, padding in zip(batch, batch.is_padding, strict=True)
-            for index, is_padding in zip(micro_batch["index"], padding, strict=True)
+            for row, is_padding in zip(dataset.rows_in(micro_batch), padding, strict=True)
             if not is_padding
         ]
-        append_step(folder, rank, Step(step, samples, loss))
+        append_step(folder, rank, Step(batch.step, samples, loss))
         dist.barrier()  # Or a checkpoint could hold a step that some rank has yet to record.
-        while step == job.hold_after_step:
+        while batch.step == job.hold_after_step:
             signal.pause()
 
     # A worker's tensor (the padding mark) would cross through a socket in TMPDIR, whose path may be too long for one.
     ForkingPickler.register(torch.Tensor, lambda tensor: (torch.from_numpy, (tensor.numpy(),)))
     # The usual TCP store would listen on every interface.
     dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), ranks), rank=rank, world_size=ranks)
-    train(job, checkpoint, record)
+    train(job, dataset, checkpoint, record)
     dist.barrier()
     dist.destroy_process_group()
 

@@ -4,12 +4,21 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+
+class Row(NamedTuple):
+    """A sample of a corpus. It is read back as a plain tuple."""
+
+    source: str
+    number: int  # In that source.
+    tokens: int
+    digest: str  # Of the tokens, labels, masks and positions that reached the model.
 
 
 class Step(NamedTuple):
-    number: int  # By the trainer's count, which doesn't rely on the sampler's.
-    samples: list[int]  # Without padding.
+    number: int
+    samples: list[Any]  # Indices or tuples, without padding.
     loss: float
 
 
@@ -26,9 +35,13 @@ def read_steps(folder: Path, ranks: int) -> list[Step]:
     """The steps that every rank has finished, each with the samples of all ranks, sorted."""
     by_rank = [[Step(*json.loads(line)) for line in _lines(folder, rank)] for rank in range(ranks)]
     return [
-        shares[0]._replace(samples=sorted(sample for share in shares for sample in share.samples))
+        shares[0]._replace(samples=sorted(_hashable(sample) for share in shares for sample in share.samples))
         for shares in zip(*by_rank, strict=False)
     ]
+
+
+def _hashable(sample: Any) -> Any:
+    return tuple(sample) if isinstance(sample, list) else sample
 
 
 def _lines(folder: Path, rank: int) -> list[str]:

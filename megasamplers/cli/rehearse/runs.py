@@ -11,17 +11,18 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from megasamplers.cli.rehearse.launch import RunFailedError, Torchrun, workspace
+from megasamplers.cli.rehearse.launch import RunFailedError, Torchrun
 from megasamplers.cli.rehearse.records import count_steps, read_steps
 from megasamplers.cli.rehearse.report import Report, compare
 from megasamplers.cli.rehearse.scenario import Leg, Scenario
 
 
-def rehearse(scenario: Scenario) -> Report:
+def rehearse(scenario: Scenario, folder: Path, sleep: Callable[[float], None]) -> Report:
+    """`folder` and `sleep` are a workspace's."""
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    with workspace() as (folder, sleep), progress, contextlib.ExitStack() as stack:
+    with progress, contextlib.ExitStack() as stack:
 
         def start(leg: Leg, checkpoint: Path, done: int = 0) -> _Running:
             console.print(f"{leg.name} run: starting at step {done + 1} of {leg.job.steps}, ranks={leg.ranks}")

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from megasamplers._values import listed, number, optional_whole, shown, whole
-from megasamplers.cli.rehearse.corpus import Corpus, read_corpus
+from megasamplers.cli.rehearse.corpus import read_corpus
 from megasamplers.cli.rehearse.job import Job
-from megasamplers.cli.rehearse.settings import Settings
+from megasamplers.cli.rehearse.mix import corpus_job, describe_weights, edited, with_planned_edit
+from megasamplers.cli.rehearse.settings import Resume, Settings
+from megasamplers.cli.rehearse.sources import MarkedCorpus, open_dataset
 from megasamplers.config import build_dataloader
 from megasamplers.config.blend import is_number
 from megasamplers.config.lengths import names_a_place
 from megasamplers.errors import SamplerConfigError
 from megasamplers.loading.loader import ResumableLoader
+from megasamplers.orders.skipping import SkippingOrder
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.sampler import cursor_of
 
@@ -41,61 +46,99 @@ class Scenario:
     """The unbroken and the killed leg share a layout, because NVIDIA's shuffles depend on the one a run begins with."""
 
     data: str
+    samples: int  # In the dataset.
     epochs: int
     unbroken: Leg
     killed: Leg
     resumed: Leg
     tolerance: float
     timeout: float
+    mix: Mix | None
 
 
-def plan_scenario(settings: Settings) -> Scenario:
+@dataclass(frozen=True)
+class Mix:
+    """What a report needs to know of a corpus."""
+
+    rows: dict[str, int]  # In each source that the run ever has, by its name in the records.
+    skipped: int  # Rows that the config leaves out.
+    edit: str | None  # The weights before and after the restart, if it changes anything.
+
+
+def plan_scenario(settings: Settings, folder: Path) -> Scenario:
+    """`folder` is for the files of a generated corpus, and has to last as long as the runs."""
+    if settings.sampler["name"] == "corpus":
+        data, job = corpus_job(settings.data, _training_sampler(settings.sampler, 0), folder)
+    else:
+        data, arguments = read_corpus(settings.data)
+        job = Job(arguments, _training_sampler(settings.sampler, arguments["samples"]), 0, 0)
+    with _inside(job.directory):
+        return _planned(settings, data, job)
+
+
+def _planned(settings: Settings, data: str, job: Job) -> Scenario:
     ranks = whole("ranks", settings.ranks, 1, _MAX_RANKS)
     later_ranks = whole("resume.ranks", settings.resume.ranks, 1, _MAX_RANKS)
     epochs = whole("train.epochs", settings.train.epochs, 1, 1000)
     tolerance, timeout = _not_negative("tolerance", settings.tolerance), _not_negative("timeout", settings.timeout)
-    data, arguments = read_corpus(settings.data)
-    corpus = Corpus(**arguments)
-    sampler = _training_sampler(settings.sampler, len(corpus))
-    later_sampler = dict(sampler)
-    if settings.resume.micro_batch_size is not None:
-        if "micro_batch_size" not in sampler:
-            raise SamplerConfigError(f"resume.micro_batch_size is set, but {sampler['name']} has none. Remove it.")
-        later_sampler["micro_batch_size"] = whole("resume.micro_batch_size", settings.resume.micro_batch_size, 1)
+    corpus, sampler, later = open_dataset(job.corpus), job.sampler, _later_job(job, settings.resume)
+    is_edited, is_corpus = later.corpus != job.corpus, isinstance(corpus, MarkedCorpus)
+    samples = min(len(corpus), whole("data.max_samples", settings.data.max_samples, 1, 2**20))
 
     too_short = SamplerConfigError(
-        f"The data ({data}) is too short: {len(corpus)} samples of {arguments['seq_length']} bytes are fewer than the "
-        "3 steps that a kill in mid-epoch needs.\nGive a longer data.path or a larger data.max_samples, or lower "
-        "data.seq_length or the batch size."
+        f"The data ({data}) is too short: {samples} samples of {job.corpus['seq_length']} "
+        f"{'tokens' if is_corpus else 'bytes'} are fewer than the 3 steps that a kill in mid-epoch needs.\nGive "
+        f"{'more data' if is_corpus else 'a longer data.path'} or a larger data.max_samples, or lower "
+        f"{'sampler' if is_corpus else 'data'}.seq_length or the batch size."
     )
-    if isinstance(size := sampler.get("global_batch_size"), int) and len(corpus) < size:
+    if isinstance(size := sampler.get("global_batch_size"), int) and samples < size:
         raise too_short
     with _explained(f"With ranks={ranks}"):
         loader = _loader(corpus, sampler, ranks)
         plan = cursor_of(loader.batch_sampler).plan
         plan.layout.check_steps(plan.steps, 0)  # A sampler leaves a ramp-up's early sizes until its first pass.
-    _check_steps_keep_their_size(sampler, ranks, later_sampler, later_ranks)
-    if _steps_to_finish(plan, 1) < 3:
+    _check_steps_keep_their_size(sampler, ranks, later.sampler, later_ranks)
+    # A real corpus's epoch would take days.
+    one_epoch, steps = (
+        _steps_to_reach(plan, n * samples if is_corpus else plan.order.epoch_start(n)) for n in (1, epochs)
+    )
+    if one_epoch < 3:
         raise too_short
-    steps = _steps_to_finish(plan, epochs)
-    kill = optional_whole("train.kill_after_step", settings.train.kill_after_step, 2, steps)
-    kill = kill or max(2, _steps_to_finish(plan, 1) // 2)
+    kill = optional_whole("train.kill_after_step", settings.train.kill_after_step, 2, steps) or max(2, one_epoch // 2)
     # The kill comes before that step's own checkpoint, so some work is always lost.
     every = optional_whole("train.checkpoint_every", settings.train.checkpoint_every, 1, kill - 1) or min(3, kill - 1)
 
-    with _explained(f"On resuming with resume.ranks={later_ranks}"):
-        position = {"consumed_samples": plan.steps.after((kill - 1) // every * every)}
-        later_loader = _loader(corpus, later_sampler, later_ranks)
-        if settings.resume.bare_count:
-            _loader(corpus, later_sampler | position, later_ranks)
+    position = {"consumed_samples": plan.steps.after((kill - 1) // every * every)}
+    with _explained(f"On resuming with {'the edited mix and ' * is_edited}resume.ranks={later_ranks}"):
+        later_corpus = open_dataset(later.corpus) if is_edited else corpus
+        later_loader = _loader(later_corpus, later.sampler, later_ranks)
+        if later.bare_count:
+            _loader(later_corpus, later.sampler | position, later_ranks)
         else:
             later_loader.load_state_dict(loader.state_dict() | position)
             later_loader.global_batches()
 
-    job = Job(arguments, sampler, steps, every)
-    unbroken, killed = Leg("unbroken", ranks, job), Leg("killed", ranks, replace(job, hold_after_step=kill))
-    resumed = Leg("resumed", later_ranks, replace(job, sampler=later_sampler, bare_count=settings.resume.bare_count))
-    return Scenario(data, epochs, unbroken, killed, resumed, tolerance, timeout)
+    job, later = (replace(each, steps=steps, checkpoint_every=every) for each in (job, later))
+    reference, mix = job, None
+    if is_corpus:
+        cut, edit = SkippingOrder(plan.order, ()), None
+        if is_edited:
+            reference = with_planned_edit(job, later, cut.reached(position["consumed_samples"]))
+            edit = f"from {describe_weights(corpus)} to {describe_weights(later_corpus)}"
+        rows = {key: n for each in (corpus, later_corpus) for key, n in zip(each.identities, each.sizes, strict=True)}
+        mix = Mix(rows, sum(stop - start for start, stop in cut.ranges), edit)
+    unbroken, killed = Leg("unbroken", ranks, reference), Leg("killed", ranks, replace(job, hold_after_step=kill))
+    resumed = Leg("resumed", later_ranks, later)
+    return Scenario(data, len(corpus), epochs, unbroken, killed, resumed, tolerance, timeout, mix)
+
+
+def _later_job(job: Job, resume: Resume) -> Job:
+    sampler = dict(job.sampler)
+    if resume.micro_batch_size is not None:
+        if "micro_batch_size" not in sampler:
+            raise SamplerConfigError(f"resume.micro_batch_size is set, but {sampler['name']} has none. Remove it.")
+        sampler["micro_batch_size"] = whole("resume.micro_batch_size", resume.micro_batch_size, 1)
+    return replace(edited(job, resume), sampler=sampler, bare_count=resume.bare_count)
 
 
 def _not_negative(name: str, value: float) -> float:
@@ -134,14 +177,14 @@ def _training_sampler(given: Mapping[str, Any], samples: int) -> dict[str, Any]:
     return sampler
 
 
-def _loader(corpus: Corpus, sampler: Mapping[str, Any], ranks: int) -> ResumableLoader:
+def _loader(corpus: Any, sampler: Mapping[str, Any], ranks: int) -> ResumableLoader:
     loader = build_dataloader(corpus, sampler, data_parallel_rank=0, data_parallel_size=ranks)
     loader.global_batches()  # It refuses a layout that starves a rank, and loads nothing until it is iterated.
     return loader
 
 
-def _steps_to_finish(plan: Plan, epochs: int) -> int:
-    return plan.steps.count(plan.order.epoch_start(epochs) - 1) + 1
+def _steps_to_reach(plan: Plan, position: int) -> int:
+    return plan.steps.count(position - 1) + 1
 
 
 def _check_steps_keep_their_size(
@@ -157,6 +200,16 @@ def _check_steps_keep_their_size(
             f"A step of this {first['name']} sampler is one batch for each rank, so on another layout the same samples "
             f"fall into other steps, and the weights can't agree.\nSet {remedy}."
         )
+
+
+@contextlib.contextmanager
+def _inside(directory: str) -> Iterator[None]:
+    before = os.getcwd()
+    os.chdir(directory)
+    try:
+        yield
+    finally:
+        os.chdir(before)
 
 
 @contextlib.contextmanager

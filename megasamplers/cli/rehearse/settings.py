@@ -18,7 +18,8 @@ from megasamplers.config.keys import NAMES
 from megasamplers.config.settings import plain_key
 from megasamplers.errors import SamplerConfigError
 
-_TEXT_KEYS = ("data.path", "data.synthetic")  # Never parsed, because that refuses or rewrites many file names.
+# Never parsed here, because that refuses or rewrites many file names.
+_TEXT_KEYS = ("data.path", "data.synthetic", "sampler.data_path", "resume.data_path")
 _SEE_HELP = "`megasamplers rehearse --help` shows the settings and their defaults."
 
 
@@ -27,6 +28,8 @@ class Resume:
     ranks: int = MISSING
     micro_batch_size: int | None = None
     bare_count: bool = MISSING
+    weights: Any = None
+    data_path: str | None = None
 
 
 @dataclass
@@ -71,9 +74,11 @@ def read_settings(overrides: Sequence[str]) -> Settings:
     values = {f"sampler.{key}": value for key, value in base.pop("sampler_defaults").items() if key in base["sampler"]}
     if "sampler.step_batch_size_schedule" in typed:
         values.pop("sampler.global_batch_size", None)
-    for key, text in typed.items():
+    if base["sampler"]["name"] == "corpus":
+        del values["sampler.weights"]  # Those are a blend's. A corpus has its own in data_path.
+    for key in (*typed, *texts):
         _check_known(key, base)
-        values[key] = override_value(key, text)
+    values |= {key: override_value(key, text) for key, text in typed.items()}
     try:
         for key, value in values.items():
             OmegaConf.update(config, key, value, merge=False)
@@ -83,7 +88,10 @@ def read_settings(overrides: Sequence[str]) -> Settings:
         raise SamplerConfigError(f"{name} can't be used: {reason}.\n{_SEE_HELP}") from None
     settings.sampler = vars(settings.sampler)
     for key, text in texts.items():
-        setattr(settings.data, key.removeprefix("data."), None if text == "null" else text)
+        node, leaf = key.split(".")
+        (settings.sampler if node == "sampler" else vars(getattr(settings, node)))[leaf] = (
+            None if text == "null" else text
+        )
     return settings
 
 

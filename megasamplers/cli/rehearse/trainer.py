@@ -13,44 +13,41 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from megasamplers import build_dataloader, check_ranks_agree
-from megasamplers.cli.rehearse.corpus import Corpus, collate
 from megasamplers.cli.rehearse.job import Job
 from megasamplers.cli.rehearse.model import ByteModel
 from megasamplers.loading.global_batch import GlobalBatch
 
 
-def train(job: Job, checkpoint: Path, on_step: Callable[[int, GlobalBatch, float], None]) -> None:
+def train(job: Job, dataset: Any, checkpoint: Path, on_step: Callable[[GlobalBatch, float], None]) -> None:
     """Trains up to `job.steps`, from `checkpoint` if there is one. Call it on every rank of the process group."""
     torch.manual_seed(0)
     model = ByteModel()
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-    dataset = Corpus(**job.corpus)
-    loader = build_dataloader(dataset, job.sampler, collate_fn=collate)
+    loader = build_dataloader(dataset, job.sampler, collate_fn=dataset.collate_fn)
 
-    done = 0
     if checkpoint.exists():
         saved = torch.load(checkpoint, weights_only=True)
-        done = saved["step"]
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
         if job.bare_count:  # Here to show what goes wrong. Leave this branch out of a trainer of your own.
             count = saved["loader"]["consumed_samples"]
-            loader = build_dataloader(dataset, job.sampler, collate_fn=collate, consumed_samples=count)
+            loader = build_dataloader(dataset, job.sampler, collate_fn=dataset.collate_fn, consumed_samples=count)
         else:
             loader.load_state_dict(saved["loader"])
     check_ranks_agree(loader)
 
     parallel_model = DistributedDataParallel(model)
-    # The range comes first, so that zip ends without taking a step from the loader.
-    for step, batch in zip(range(done + 1, job.steps + 1), loader.global_batches(), strict=False):
+    for batch in loader.global_batches(steps=job.steps):
         loss = accumulate_gradients(parallel_model, batch)
         optimizer.step()
         optimizer.zero_grad()
-        on_step(step, batch, loss)
+        on_step(batch, loss)
         # The loader's state is the same on every rank, so one copy serves any later layout.
-        if dist.get_rank() == 0 and (step % job.checkpoint_every == 0 or step == job.steps):
+        if dist.get_rank() == 0 and (batch.step % job.checkpoint_every == 0 or batch.step == job.steps):
             parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "loader": loader}
-            save_atomically({"step": step} | {name: part.state_dict() for name, part in parts.items()}, checkpoint)
+            save_atomically(
+                {"step": batch.step} | {name: part.state_dict() for name, part in parts.items()}, checkpoint
+            )
 
 
 def accumulate_gradients(model: DistributedDataParallel, batch: GlobalBatch) -> float:
@@ -58,12 +55,11 @@ def accumulate_gradients(model: DistributedDataParallel, batch: GlobalBatch) -> 
 
     A mean of each micro-batch's own mean would weigh a token by its neighbours, and so change with the layout.
     """
-    tokens = torch.tensor(sum(int(micro_batch["loss_mask"].sum()) for micro_batch in batch))
-    dist.all_reduce(tokens)
+    tokens = batch.loss_tokens()
     total = torch.zeros((), dtype=torch.float64)
     for number, micro_batch in enumerate(batch, 1):
         with contextlib.nullcontext() if number == batch.num_microbatches else model.no_sync():
-            loss = model(*(torch.as_tensor(micro_batch[key]) for key in ("tokens", "labels", "loss_mask"))) / tokens
+            loss = model(micro_batch) / tokens
             (loss * dist.get_world_size()).backward()  # DDP averages over the ranks, and these are parts of a sum.
         total += loss.detach()
     dist.all_reduce(total)
