@@ -1,8 +1,11 @@
 """Short forms of scripts/faults.py."""
 
+import importlib
 import re
 import sys
 from pathlib import Path
+
+import pytest
 
 from tests.support.rehearsal import Command, wait_for
 
@@ -13,7 +16,7 @@ def faults(folder, *arguments):
     with Command([sys.executable, SCRIPT, *arguments], folder) as command:
         status = command.finish()
         wait_for(lambda: not command.leftovers(), 10)  # A worker that has been sent SIGKILL takes a moment to go.
-    assert "samples repeated" in command.stdout, command.stderr
+    assert "steps that differ" in command.stdout, command.stderr
     return status, command.stdout
 
 
@@ -29,3 +32,29 @@ def test_the_same_kills_with_a_bare_count_are_caught(tmp_path):
     status, printed = faults(tmp_path, "--kills=2", "--bare-count")
     assert status == 1
     assert re.search(r"samples repeated +[1-9]\d*\nsamples missed +[1-9]", printed)
+
+
+def test_no_token_is_repeated_or_lost_through_kills_edits_and_skips(tmp_path):
+    status, printed = faults(tmp_path, "--sampler=corpus", "--kills=20")
+    assert status == 0, printed
+    assert re.search(r"tokens repeated +0\ntokens lost +0\n", printed)
+    assert re.search(r"[1-9]\d* edits to the weights, [1-9]\d* to the list of sources; [1-9]\d* steps skipped", printed)
+    assert len(set(re.findall(r"ranks=\d", printed))) > 1
+
+
+@pytest.mark.parametrize(
+    ("steps", "repeated", "lost"),
+    [([[0, 1], [2, 3], [0, 1]], 0, 0), ([[0, 1], [1, 2]], 1, 1), ([[0, 1], [2, 0], [1, 2]], 1, 1), ([[0, 0]], 1, 0)],
+)
+def test_the_ledger_sees_a_token_that_comes_early_or_never(monkeypatch, steps, repeated, lost):
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    ledger = importlib.import_module("faulting.corpus").Ledger([4] * 5)
+    for tokens in steps:
+        ledger.enter([tokens], {"web": 1})
+    assert (len(ledger.repeated), len(ledger.lost)) == (repeated, lost)
+
+
+def test_edits_with_a_bare_count_are_caught(tmp_path):
+    status, printed = faults(tmp_path, "--sampler=corpus", "--kills=6", "--bare-count")
+    assert status == 1
+    assert re.search(r"tokens repeated +[1-9]\d*\ntokens lost +[1-9]", printed)
