@@ -50,7 +50,7 @@ def read_megatron(path: str) -> MegatronRun:
         if arguments.get(RECORD) is None:
             return _of_stock(Job({"iteration": 0} | arguments, iteration))
         record = read_record(arguments[RECORD])
-        job = Job.of(arguments, iteration, corpus=record.corpus is not None)
+        job = Job.of(arguments, iteration, corpus=record.corpus)
         if job.first_iteration:
             warnings.warn(
                 f"Steps and positions count from this phase's start, after iteration {job.first_iteration}.",

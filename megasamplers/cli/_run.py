@@ -158,6 +158,8 @@ def read_run(
         plan, count, corpus = cursor_of(sampler).plan, sampler.consumed_samples, getattr(sampler, "corpus", None)
         plan.layout.check_steps(plan.steps, count)
     sources, train_samples = sources_of(plan, corpus), flat_settings(settings, {}).get("train_samples")
+    if sources and megatron:
+        sources.folder = megatron.record.folder
     return Run(with_costs(plan, sources, for_costs), count, build, megatron, sources, train_samples, has_config)
 
 

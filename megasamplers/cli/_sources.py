@@ -27,6 +27,8 @@ class NoFilesError(SamplerConfigError):
 class Sources:
     """Every source that the run has had. A source's place here is its place in `CorpusOrder.sources`."""
 
+    folder = ""  # The job's working directory, where a checkpoint of Megatron's says so.
+
     def __init__(self, known: Sequence[Source], listed: Sequence[int], corpus: Any) -> None:
         self.known, self.listed = known, listed
         self._by_index = [*listed, *sorted({*range(len(known))} - {*listed})]
@@ -88,7 +90,7 @@ class Sources:
 
     def _opened(self, place: int) -> Any:
         source, packing = self.known[place], self.option(place, "packing")
-        prefix, name = _prefix_in(source.name), shown(source.name)
+        prefix, name = located(_prefix_in(source.name), self.folder), shown(source.name)
         if packing not in ("chunk", "best_fit"):
             raise NoFilesError(f"The source {name} was a dataset of the program's own, so its documents are unknown.")
         remedy = (
@@ -157,6 +159,12 @@ def drawn_without_skips(cut: Any, mix: Any, end: int) -> np.ndarray:
 def _prefix_in(name: str) -> str:
     """A file that is listed again with another range has that range after its name."""
     return re.sub(r"\[[\d.e+-]+:[\d.e+-]+\]$", "", name)
+
+
+def located(prefix: str, folder: str) -> str:
+    """A relative path counts from the job's working directory, if that is known and still has the files."""
+    there = os.path.join(folder, prefix)
+    return there if os.path.isfile(f"{_absolute(there)}.idx") else prefix
 
 
 def _absolute(path: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from megasamplers._values import whole
+from megasamplers.cli._megatron_rows import rows_of
 from megasamplers.cli._output import blend_of, emit, origin, table
 from megasamplers.cli._rebuild import layers
 from megasamplers.cli._run import Run, parser_for, read_run
@@ -24,7 +25,7 @@ def main(argv: list[str]) -> int:
     parser = parser_for(
         "show",
         "Lists the samples of one step by rank and micro-batch, with their sources, and says how to skip the step.\n"
-        "For a corpus it lists their documents, and with --tokenizer their text.",
+        "For a corpus it lists their documents, and with --tokenizer their text, as for any run of Megatron's.",
         "  megasamplers show sampler.yaml --step 41200 --json\n"
         "  megasamplers show last.ckpt --step 41200 --rank 3 --tokenizer openai-community/gpt2",
     )
@@ -40,14 +41,14 @@ def main(argv: list[str]) -> int:
     rank = None if arguments.rank is None else whole("--rank", arguments.rank)
     asked = whole("--step", arguments.step, 1)
     step = run.megatron.step_of(asked) if run.megatron else asked
-    if arguments.tokenizer is not None and not run.sources:
+    if arguments.tokenizer is not None and not (run.sources or run.megatron):
         raise SamplerConfigError("--tokenizer needs a run whose sampler is corpus. This one knows only indices.")
     decode = None if arguments.tokenizer is None else read_tokenizer(arguments.tokenizer)
     report = _report(run, step, rank, decode)
     report["step"] = asked
     if run.megatron and report["skip_samples"]:
         report["flag"] = run.megatron.flag_to_skip(run.plan.order, step, report["skip_samples"])
-    emit(report, arguments.json, functools.partial(_lines, corpus=run.sources is not None))
+    emit(report, arguments.json, functools.partial(_lines, corpus=bool(run.sources or decode)))
     return 0
 
 
@@ -65,7 +66,10 @@ def _report(run: Run, step: int, only_rank: int | None, decode: Decode | None) -
     indices, epochs = positions.copy(), np.zeros_like(positions)
     if (real := positions >= 0).any():
         indices[real], epochs[real] = plan.order.indices_at(positions[real]), plan.order.sample_epochs(positions[real])
-    samples = zip(indices.tolist(), epochs.tolist(), strict=True)
+    pairs = list(zip(indices.tolist(), epochs.tolist(), strict=True))
+    samples, megatrons = iter(pairs), None
+    if run.megatron and decode and not run.sources:  # Only on request, because it takes as long as Megatron's start.
+        megatrons = rows_of(run.megatron.record, plan.order, [pair for pair in pairs if pair[0] >= 0], decode)
     report: list[dict[str, Any]] = []
     missing: list[str] = []
     for rank, batches in dealt.items():
@@ -76,6 +80,8 @@ def _report(run: Run, step: int, only_rank: int | None, decode: Decode | None) -
                 [_row(run.sources, index, epoch, decode, missing) for index, epoch in batch if index >= 0]
                 for batch in own
             ]
+        elif megatrons:
+            report[-1]["sources"] = [[megatrons[pair] for pair in batch if pair[0] >= 0] for batch in own]
         elif blend:
             report[-1]["sources"] = [[origin(blend, index) for index, _ in batch if index >= 0] for batch in own]
     if missing:

@@ -34,7 +34,7 @@ class Record:
     unknown_steps: int = 0  # How many first steps had batch sizes or data that the state doesn't show.
     spare_rows: int = 0
     folder: str = ""  # The job's working directory, from which its relative paths count.
-    corpus: dict[str, Any] | None = None  # With name=corpus, the config that builds it again.
+    corpus: bool = False  # Whether the job had name=corpus.
 
 
 def read_record(saved: Any) -> Record:
@@ -42,9 +42,7 @@ def read_record(saved: Any) -> Record:
         record = Record(**{field.name: saved[field.name] for field in fields(Record)})
         micro_batch_size, ranks = (whole("validation_layout", size, 1) for size in record.validation_layout)
         counts = whole("unknown_steps", record.unknown_steps), whole("spare_rows", record.spare_rows)
-        return Record(
-            record.state, [micro_batch_size, ranks], *counts, str(record.folder), record.corpus and dict(record.corpus)
-        )
+        return Record(record.state, [micro_batch_size, ranks], *counts, str(record.folder), bool(record.corpus))
     except (KeyError, TypeError, ValueError) as error:
         raise StateMismatchError(
             f"What the checkpoint holds of megasamplers is damaged or foreign: {error!r}."

@@ -50,6 +50,25 @@ def test_an_external_iterator_is_never_left_at_the_start_and_validates_as_stock(
     assert second.seen(training=False)[8] == stock(RUN, 1).seen(training=False)[8]
 
 
+def _with_a_dataset_of_its_own():
+    import torch
+
+    from megasamplers.integrations.megatron import install
+
+    def row(index):
+        tokens = torch.full([8], index)
+        return {"tokens": tokens, "labels": tokens, "position_ids": torch.arange(8), "loss_mask": torch.ones(8)}
+
+    install(skip_steps=[2])
+    runpy.run_path(SCRIPT)["train"](lambda sizes: [tuple(map(row, range(size))) for size in sizes])
+
+
+def test_a_scripts_own_dataset_is_asked_for_as_many_more_samples_as_are_skipped(server):
+    job = server.run(1, _as_script, f"{ARGUMENTS} {RUN}", _with_a_dataset_of_its_own)
+    assert job.tokens()[::8] == [*range(8), *range(16, 104)]
+    assert "edits are not checked" in job.output
+
+
 def _as_script(arguments, function, *others):
     sys.argv = [SCRIPT, *shlex.split(arguments)]
     function(*others)

@@ -23,13 +23,9 @@ _OTHER_ROWS = ("sft", "fim_data", "dataloader_inter_document_masking", "hybrid_c
 
 
 class JobCorpus(Corpus):
-    """The training part, with the config that it was built from."""
+    """The training part, with the keys that are left for its sampler."""
 
-    config: dict[str, Any]
-
-    @property
-    def sampler_settings(self) -> dict[str, Any]:
-        return {key: value for key, value in self.config.items() if key not in _ROW_KEYS}
+    sampler_settings: dict[str, Any]
 
 
 def build_corpus(job: Job, settings: dict[str, Any], sizes: Any, eod_token: Callable[[], int]) -> list[Any]:
@@ -51,7 +47,7 @@ def build_corpus(job: Job, settings: dict[str, Any], sizes: Any, eod_token: Call
     if "eod_token" not in config and any(config[name] for name in _MASKS):
         config["eod_token"] = eod_token()
     train: Any = _part(JobCorpus, config | {"data_path": lists["train"]}, "train")
-    train.config = config | {"data_path": lists["train"]}
+    train.sampler_settings = {key: value for key, value in config.items() if key not in _ROW_KEYS}
 
     parts = [train]
     shares = [float(share) for share in re.findall(r"[.0-9]+", str(config["split"] or ""))]

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -85,7 +84,7 @@ class TrainingData(Iterator[Any]):
         """Megatron's own loader is never read. It shows the rank, and the options that this version wants."""
         self.job, self.settings = job, {key: value for key, value in settings.items() if key != "strict"}
         self._dataset, self._stock, self._strict = dataset, stock_loader, settings.get("strict", True)
-        self._record = Record(None, job.validation_layout, folder=os.getcwd())
+        self._record = Record(None, job.validation_layout, folder=os.getcwd(), corpus=isinstance(dataset, JobCorpus))
         self._epoch: int | None = None
         self._workers_seed: torch.Generator | None = None
 
@@ -131,12 +130,7 @@ class TrainingData(Iterator[Any]):
         theirs: Any = getattr(self._stock, "batch_sampler", None)
         if type(theirs).__name__ not in _SAMPLERS.get(self.job["dataloader_type"], ()):
             raise unknown_version(f"its {self.job['dataloader_type']} loader has a {type(theirs).__name__} as sampler")
-        settings = self.settings
-        if isinstance(dataset, JobCorpus):
-            settings, self._record.corpus = (
-                dataset.sampler_settings,
-                json.loads(json.dumps(dataset.config, default=_plain)),
-            )
+        settings = dataset.sampler_settings if isinstance(dataset, JobCorpus) else self.settings
         sampler = self.job.sampler(dataset, settings, live_sizes(self.job), theirs.data_parallel_rank)
         options = {name: getattr(self._stock, name) for name in _OPTIONS}
         return ResumableLoader(dataset, sampler, **loader_options(options | self.settings))
@@ -247,8 +241,3 @@ class TrainingData(Iterator[Any]):
 def _say(line: str) -> None:
     if not dist.is_initialized() or dist.get_rank() == 0:
         print(f"megasamplers: {line}", flush=True)  # As Megatron reports: a script may never set up logging.
-
-
-def _plain(value: Any) -> Any:
-    """Megatron loads only plain types, and install() also takes paths, ranges and arrays."""
-    return value.tolist() if hasattr(value, "tolist") else [*value] if isinstance(value, Iterable) else str(value)
