@@ -21,7 +21,7 @@ class Kind(NamedTuple):
 
 
 # What a trainer may have a value for is None, because a default in a Hydra schema would win over that value.
-LOADER_KEYS: Keys = {"num_workers": (int, None), "pin_memory": (bool, None), "persistent_workers": (bool, None)}
+LOADER_KEYS: Keys = {"num_workers": (int, 0), "pin_memory": (bool, False), "persistent_workers": (bool, False)}
 LOADER_KEYS |= {"prefetch_factor": (int, None), "multiprocessing_context": (str, None), "timeout": (float, 0)}
 LOADER_KEYS |= dict.fromkeys(["collate_fn", "worker_init_fn", "generator"], (object, None))
 LOADER_KEYS |= {"in_order": (object, None), "pin_memory_device": (object, None)}

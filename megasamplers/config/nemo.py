@@ -7,7 +7,7 @@ from typing import Any
 
 from megasamplers._values import flag, shown
 from megasamplers.config.samplers import keys_of, name_in
-from megasamplers.config.settings import flat_settings
+from megasamplers.config.settings import flat_settings, without_group_defaults
 from megasamplers.errors import SamplerConfigError
 from megasamplers.sampling.fixed_size import ORIGINALS
 
@@ -112,7 +112,7 @@ def sampler_node(node: Any) -> dict[str, Any]:
         return {"name": node}
     if node is not None and not isinstance(node, Mapping):
         raise SamplerConfigError(f"sampler={shown(node)} must be a sampler's name, or a node with its settings.")
-    return {key: value for key, value in flat_settings(node or {}, {}).items() if value is not None}
+    return without_group_defaults(flat_settings(node or {}, {}))
 
 
 def _named_by_nemo(split: Mapping[str, Any], dataloader_type: Any) -> dict[str, Any]:

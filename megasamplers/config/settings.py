@@ -39,6 +39,13 @@ def flat_settings(config: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
     return settings | {key: _plain(overrides, key) for key in overrides}
 
 
+def without_group_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    """Hydra's group fills in the worker options for programs to read. A trainer's own values come before those."""
+    from_group = "default_micro_batch_size" in settings
+    unset = ("num_workers", "pin_memory", "persistent_workers") if from_group else ()
+    return {key: value for key, value in settings.items() if value is not None and (value or key not in unset)}
+
+
 def _plain(config: Mapping[Any, Any], key: Any) -> Any:
     omegaconf = sys.modules.get("omegaconf")  # If it was never imported, nothing here can be one of its nodes.
     errors = (omegaconf.errors.OmegaConfBaseException, RecursionError) if omegaconf else ()

@@ -59,6 +59,11 @@ class FittedOrder(Order):
             indices[places] = self._take_in_run(run, positions[places])
         return indices
 
+    def sample_epochs(self, positions: np.ndarray) -> np.ndarray:
+        if positions.max() < self._lengths[0]:  # All that an evaluation uses, whose order may be a mix.
+            return self.order.sample_epochs(np.minimum(positions, self._real - 1))
+        return super().sample_epochs(positions)
+
     def _take_in_run(self, run: int, positions: np.ndarray) -> np.ndarray:
         epochs, offsets = split_epochs(positions - self._starts[run], self._lengths[run])
         epoch_starts = (epochs + self._epochs[run]) * self._real

@@ -54,8 +54,11 @@ def batches(plan: Plan, share: range, start: int, stop: int) -> Iterator[Batch]:
 
 def indices(plan: Plan, share: range, start: int, stop: int) -> Indices:
     """`batches` without the epochs. No Python code runs for each batch."""
-    chunks = _chunks(plan, share, start, stop)
-    return chain.from_iterable(zip(counts, _lists(rows), strict=False) for counts, _, rows in chunks)
+    return chain.from_iterable(
+        zip(counts[first : first + _LISTS], rows[first : first + _LISTS].tolist(), strict=False)
+        for counts, _, rows in _chunks(plan, share, start, stop)
+        for first in range(0, len(rows), _LISTS)
+    )
 
 
 def _chunks(plan: Plan, share: range, start: int, stop: int) -> Iterator[tuple[Sequence[int], np.ndarray, np.ndarray]]:

@@ -20,7 +20,9 @@ T = TypeVar("T")
 Layouts = tuple[tuple[int, Layout], ...]  # Each with the position that it holds from.
 Chunk = tuple[Sequence[int], np.ndarray]  # Batches of one size: consumed_samples after each, and a row for each.
 
-_CHUNK = 8192  # About the most positions worked out at once. Chunks start small, so that the first batch comes at once.
+_CHUNK = (
+    2**14
+)  # About the most positions worked out at once. Chunks start small, so that the first batch comes at once.
 
 
 @dataclass(frozen=True)

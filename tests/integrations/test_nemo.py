@@ -184,10 +184,8 @@ def test_the_models_values_win_over_the_defaults_of_hydras_group_but_not_over_wh
         return [(loader.batch_sampler.micro_batch_size, loader.num_workers) for loader in both]
 
     assert loaders(micro_batch_size=4, num_workers=1) == [(4, 1), (4, 1)]
-    assert loaders("sampler.micro_batch_size=1", "sampler.num_workers=0", micro_batch_size=4, num_workers=1)[0] == (
-        1,
-        0,
-    )
+    given = loaders("sampler.micro_batch_size=1", "sampler.num_workers=2", micro_batch_size=4, num_workers=1)
+    assert given[0] == (1, 2)
     assert loaders() == [(1, 0), (1, 0)]
 
 

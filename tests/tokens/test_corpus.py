@@ -315,6 +315,8 @@ def test_a_held_out_part_is_the_same_in_every_pass_and_ignores_the_course_of_tra
     assert sorted(rows(valid)) == sorted(row["tokens"].tolist() for row in valid.dataset)
     assert not {*np.ravel(rows(valid))} & {*np.ravel(rows(on_disk(paths, split="8,2")))}
     weighted = rows(on_disk([1, paths[0], 3, paths[1]], part="valid", **config))
+    alone = on_disk([1, paths[0], 3, paths[1]], part="valid", split="8,2", micro_batch_size=1)
+    assert weighted == rows(alone)
     assert abs(sum(row[0] < 2 * 10**6 for row in weighted) - len(weighted) / 4) <= 1
 
 

@@ -75,7 +75,7 @@ class SamplerDataMixin(abc.ABC):
         config = config if OmegaConf.is_config(config) else OmegaConf.create(config)
         settings = loader_settings(self.cfg, config, training=split == "train")
         has_builder = getattr(self.build_dataset, "__func__", None) is not SamplerDataMixin.build_dataset
-        dataset = self.build_dataset(config, split) if has_builder else None
+        dataset = self.build_dataset(self._with_data_node(config, split), split) if has_builder else None
         if self.cfg.get("train_ds") is not None or config is not split_node(self.cfg, split):
             self._update_dataset_config(split, config)  # type: ignore[attr-defined]
         if not has_builder:
@@ -85,6 +85,13 @@ class SamplerDataMixin(abc.ABC):
         if dataset is None:
             return None
         return build_dataloader(dataset, settings, collate_fn=getattr(dataset, "collate_fn", None))
+
+    def _with_data_node(self, config: Any, split: str) -> Any:
+        """For `data.train_ds` and its kin, `build_dataset` finds both their keys and those of `data` itself."""
+        data = self.cfg.get("data")
+        if not isinstance(data, Mapping) or config is not data.get(f"{split}_ds"):
+            return config
+        return OmegaConf.create({**data, **config})
 
     def setup(self, stage: str | None = None) -> None:
         """Megatron-style configs keep their splits in a `data` node, and ModelPT sets up nothing from that."""

@@ -11,7 +11,7 @@ from transformers import Trainer
 
 from megasamplers.config import build_dataloader
 from megasamplers.config.samplers import keys_of, name_in
-from megasamplers.config.settings import flat_settings
+from megasamplers.config.settings import flat_settings, without_group_defaults
 from megasamplers.errors import SamplerConfigError
 from megasamplers.integrations.accelerate import data_parallel_place
 from megasamplers.integrations.transformers.rows import TokenCollator
@@ -25,6 +25,7 @@ _WORKER_KEYS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_fac
 
 def given_settings(config: Any) -> dict[str, Any]:
     settings = {"name": config} if isinstance(config, str) else flat_settings({} if config is None else config, {})
+    settings = without_group_defaults(settings)
     return {key: value for key, value in settings.items() if value is not None}
 
 
