@@ -22,7 +22,7 @@ Chunk = tuple[Sequence[int], np.ndarray]  # Batches of one size: consumed_sample
 
 _CHUNK = (
     2**14
-)  # About the most positions worked out at once. Chunks start small, so that the first batch comes at once.
+)  # About the most positions worked out at once. Chunks start small, for a quick first batch.
 
 
 @dataclass(frozen=True)

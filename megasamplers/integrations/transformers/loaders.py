@@ -25,8 +25,7 @@ _WORKER_KEYS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_fac
 
 def given_settings(config: Any) -> dict[str, Any]:
     settings = {"name": config} if isinstance(config, str) else flat_settings({} if config is None else config, {})
-    settings = without_group_defaults(settings)
-    return {key: value for key, value in settings.items() if value is not None}
+    return without_group_defaults(settings)
 
 
 def can_be_indexed(dataset: Any) -> bool:
