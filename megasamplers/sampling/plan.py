@@ -20,9 +20,7 @@ T = TypeVar("T")
 Layouts = tuple[tuple[int, Layout], ...]  # Each with the position that it holds from.
 Chunk = tuple[Sequence[int], np.ndarray]  # Batches of one size: consumed_samples after each, and a row for each.
 
-_CHUNK = (
-    2**14
-)  # About the most positions worked out at once. Chunks start small, for a quick first batch.
+_CHUNK = 2**14  # About the most positions worked out at once. Chunks start small, for a quick first batch.
 
 
 @dataclass(frozen=True)
