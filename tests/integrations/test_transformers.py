@@ -210,6 +210,51 @@ def test_a_checkpoint_from_inside_a_step_goes_back_to_its_start(f, tmp_path):
     f.on_ranks(1, main)
 
 
+def test_a_callback_that_ends_epochs_early_costs_no_step(f, tmp_path):
+    class EndsEpochs(f.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_epoch_stop |= state.global_step in (1, 3)
+
+    def main():
+        unbroken = f.fit(tmp_path, callbacks=[EndsEpochs])
+        assert rows_of(unbroken) == steps_of(f, 8) and unbroken.epoch_ends == [1, 2, 3, 5, 8]
+        f.check_same(unbroken, f.fit(tmp_path, tmp_path / "checkpoint-4", callbacks=[EndsEpochs]), 4)
+
+    f.on_ranks(1, main)
+
+
+def test_what_a_subclass_asks_of_the_trainers_loaders_is_not_ignored(f, tmp_path):
+    class Own(f.Resumable):
+        sampler_fn = None
+
+        def get_train_dataloader(self):
+            return self._get_dataloader(f.text(12), "Training", 1, self.sampler_fn, True)
+
+        def _get_eval_sampler(self, dataset):
+            return [0, 1]
+
+    def main():
+        trainer = f.trainer_for(tmp_path, cls=Own, args={"max_steps": 2})
+        assert rows_of(f.result_of(trainer)) == steps_of(f, 2, size=12, global_batch_size=4)
+        assert trainer.evaluate(f.text(5))["eval_loss"] == trainer.evaluate(f.text(2))["eval_loss"]
+        assert "eval_loss" not in f.trainer_for(tmp_path).evaluate([])
+        trainer.sampler_fn = lambda dataset: range(len(dataset))
+        with pytest.raises(ms.SamplerConfigError, match="orders its data by itself"):
+            trainer.train()
+
+    f.on_ranks(1, main)
+
+
+def test_a_resume_with_other_sources_asks_for_max_steps(f, tmp_path):
+    def main():
+        rows = [{"input_ids": document} for document in f.DOCUMENTS[:20]]
+        f.fit(tmp_path, train_dataset=ms.Corpus({"a": rows[:8]}))
+        with pytest.raises(ms.SamplerConfigError, match="Set max_steps in TrainingArguments"):
+            f.fit(tmp_path, True, train_dataset=ms.Corpus({"a": rows[:8], "b": rows[8:]}))
+
+    f.on_ranks(1, main)
+
+
 def own_loader(f, cls):
     class Own(cls):
         def get_train_dataloader(self):
@@ -240,7 +285,7 @@ def test_what_would_go_wrong_is_refused(f, tmp_path):
         for options, message in [
             ({"callbacks": [Peek]}, "Don't read from the training loader"),
             ({"train_dataset": f.text(4).to_iterable_dataset(), "args": {"max_steps": 1}}, "without streaming=True"),
-            ({"cls": type("Own", (f.Resumable,), {"_get_train_sampler": None})}, "orders its data by itself"),
+            ({"cls": type("Own", (f.Resumable,), {"_get_train_sampler": lambda *_: [0]})}, "orders its data by itself"),
             ({"size": 2}, "leaves no whole step"),
             ({"sampler": {"name": "evaluation"}}, "with a training sampler"),
             ({"sampler": {"data_parallel_size": 2}}, "data_parallel_size=2, but this is process 0"),

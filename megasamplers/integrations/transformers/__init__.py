@@ -80,15 +80,27 @@ class SamplerTrainerMixin(_Trainer):
     def get_train_dataloader(self) -> ResumableLoader:
         """A new loader for training. An override may return any other `ResumableLoader`."""
         inherited = super().get_train_dataloader
+        if inherited.__func__ is not Trainer.get_train_dataloader:
+            return inherited()
         # The Trainer's own refuses to go without train_dataset, which a corpus in the config doesn't need.
-        return loaders.training_loader(self) if inherited.__func__ is Trainer.get_train_dataloader else inherited()
+        return loaders.training_loader(self, self.train_dataset, self._train_batch_size, self._get_train_sampler)
 
-    def _get_dataloader(self, dataset: Any, description: str, batch_size: int, *args: Any, **kwargs: Any) -> Any:
-        """The Trainer builds all of its loaders here. A stream to evaluate on is left to it."""
-        if kwargs.get("is_training"):
-            return loaders.training_loader(self)
-        if not loaders.can_be_indexed(dataset):
-            return super()._get_dataloader(dataset, description, batch_size, *args, **kwargs)
+    def _get_dataloader(
+        self,
+        dataset: Any,
+        description: str,
+        batch_size: int,
+        sampler_fn: Any = None,
+        is_training: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """The Trainer builds all of its loaders here. It keeps evaluation on a stream or a subclass's sampler."""
+        if is_training:
+            return loaders.training_loader(self, dataset, batch_size, sampler_fn)
+        chooses_rows = loaders.is_own(sampler_fn, Trainer._get_eval_sampler)
+        if chooses_rows or not loaders.can_be_indexed(dataset) or len(dataset) == 0:
+            return super()._get_dataloader(dataset, description, batch_size, sampler_fn, False, *args, **kwargs)
         return loaders.evaluation_loader(self, dataset, description, batch_size)
 
     # Training

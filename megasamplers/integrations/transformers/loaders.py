@@ -41,8 +41,13 @@ def place_of(trainer: Any) -> tuple[int, int]:
     return data_parallel_place(trainer.accelerator, trainer.get_tp_size())
 
 
-def training_loader(trainer: Any) -> ResumableLoader:
-    args, dataset, settings = trainer.args, trainer.train_dataset, dict(trainer._sampler_settings)
+def is_own(sampler_fn: Any, usual: Any) -> bool:
+    """Whether a subclass has put a sampler of its own in place of the Trainer's `usual` method."""
+    return sampler_fn is not None and getattr(sampler_fn, "__func__", None) is not usual
+
+
+def training_loader(trainer: Any, dataset: Any, batch_size: int, sampler_fn: Any) -> ResumableLoader:
+    args, settings = trainer.args, dict(trainer._sampler_settings)
     if not {"name", "dataloader_type"} & {*settings}:
         settings["name"] = "corpus" if isinstance(dataset, Corpus) or "data_path" in settings else "shuffled"
     if dataset is None and "data_path" not in settings:
@@ -52,10 +57,10 @@ def training_loader(trainer: Any) -> ResumableLoader:
             f"train_dataset is a {type(dataset).__name__}, but a sampler needs a dataset with len() and indices.\n"
             "Load it without streaming=True, or use the Trainer without SamplerTrainerMixin."
         )
-    if type(trainer)._get_train_sampler is not Trainer._get_train_sampler:
+    if is_own(sampler_fn, Trainer._get_train_sampler):
         raise SamplerConfigError(
-            f"{type(trainer).__name__} orders its data by itself, in _get_train_sampler, and sampler= would replace "
-            "that.\nRemove that override, or use this trainer without SamplerTrainerMixin."
+            f"{type(trainer).__name__} orders its data by itself, in _get_train_sampler or a sampler_fn, and sampler= "
+            "would replace that.\nRemove that override, or use this trainer without SamplerTrainerMixin."
         )
     if getattr(args, "group_by_length", False) or getattr(args, "train_sampling_strategy", "random") != "random":
         warnings.warn(
@@ -68,8 +73,8 @@ def training_loader(trainer: Any) -> ResumableLoader:
     batches = args.gradient_accumulation_steps * place_of(trainer)[1]
     defaults = {
         "seed": args.seed if args.data_seed is None else args.data_seed,
-        "micro_batch_size": trainer._train_batch_size,
-        "global_batch_size": None if "step_batch_size_schedule" in settings else trainer._train_batch_size * batches,
+        "micro_batch_size": batch_size,
+        "global_batch_size": None if "step_batch_size_schedule" in settings else batch_size * batches,
         "batches_per_step": batches,
     }
     accepted = keys_of(name_in(settings))

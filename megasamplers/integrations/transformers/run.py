@@ -44,6 +44,18 @@ class _Accumulation(int):
         return int, (int(self),)  # Checkpoints hold the arguments, and must load without this package.
 
 
+class _Epochs(int):
+    """The bound of the Trainer's loop over epochs, which its log shows as the `planned` number.
+
+    A callback may end an epoch early. The next goes on from there, so the run's steps take more turns of that loop.
+    """
+
+    planned = 0
+
+    def __format__(self, spec: str) -> str:
+        return format(self.planned, spec)
+
+
 class Run(TrainerCallback):
     """One call of `train`. The Trainer holds it both as its training loader and as its first callback."""
 
@@ -72,6 +84,11 @@ class Run(TrainerCallback):
         self._position, self._stop = cursor_of(loader.batch_sampler).step_start, loader.consumed_samples
         steps = self._plan.steps
         ahead = steps.count(self._position) - done  # Not 0 if the run began with consumed_samples.
+        if args.max_steps <= 0 and not self._plan.has_epochs:
+            raise SamplerConfigError(
+                f"num_train_epochs={args.num_train_epochs} has no meaning now that the run's sources have changed.\n"
+                f"Set max_steps in TrainingArguments. It counts from the run's start, and {done} steps are done."
+            )
         self.max_steps = args.max_steps if args.max_steps > 0 else loader.total_steps(args.num_train_epochs) - ahead
         if self.max_steps < 1:
             raise SamplerConfigError(
@@ -81,7 +98,8 @@ class Run(TrainerCallback):
         last = max(self.max_steps + ahead, 1)
         self.samples = steps.after(last) - steps.after(max(ahead, 0))
         self._epochs = self._plan.pass_epoch(steps.after(last - 1)) + 1
-        self.epochs_to_loop = self._epochs if done < self.max_steps else 0
+        self.epochs_to_loop = _Epochs(2**60 if done < self.max_steps else 0)
+        self.epochs_to_loop.planned = self._epochs
         args.gradient_accumulation_steps = self._plan.batches_in_step(self._position)  # For the Trainer's log.
 
     def _load(self, file: Path, done: int, strict: bool) -> None:
@@ -159,6 +177,8 @@ class Run(TrainerCallback):
         state.epoch = epoch + (plan.steps.count(self._position) - first) / (last - first)
         if self._position == plan.pass_stop(start):
             control.should_epoch_stop = True
+        if state.global_step >= self.max_steps:
+            control.should_training_stop = True
 
     def _before_micro_batch(self) -> None:
         if self._seed is not None:
