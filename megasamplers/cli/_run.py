@@ -26,9 +26,9 @@ from megasamplers.sampling.state import read_count, read_plan
 
 _INPUT_HELP = """\
 FILE is a sampler's config (YAML or JSON; flat, or under `sampler:`), or saved state (JSON, a torch or Lightning
-checkpoint, or Megatron's checkpoint folder). KEY=VALUE pairs override it, or stand in for it. A config needs
-total_samples or a data_path, and data_parallel_size if that isn't 1. Overrides on saved state apply from its
-position on, as at a restart."""
+checkpoint, or a checkpoint folder of Megatron or Hugging Face's Trainer). KEY=VALUE pairs override it, or stand in
+for it. A config needs total_samples or a data_path, and data_parallel_size if that isn't 1. Overrides on saved state
+apply from its position on, as at a restart."""
 
 
 @dataclass(frozen=True)
@@ -128,6 +128,7 @@ def read_run(
         raise SamplerConfigError(f"Give one file, and overrides as KEY=VALUE. These are neither: {shown(files[1:])}.")
     if not inputs and not state_file:
         raise SamplerConfigError("Give a config file, saved state, or KEY=VALUE settings. See --help.")
+    files, state_file = [_trainers_file(path) for path in files], state_file and _trainers_file(state_file)
     folders = [path for path in (*files, state_file) if path and os.path.isdir(os.path.expanduser(path))]
     megatron = read_megatron(folders[0]) if folders else None
 
@@ -161,6 +162,16 @@ def read_run(
     if sources and megatron:
         sources.folder = megatron.record.folder
     return Run(with_costs(plan, sources, for_costs), count, build, megatron, sources, train_samples, has_config)
+
+
+def _trainers_file(path: str) -> str:
+    """The state in a checkpoint folder of Hugging Face's Trainer. Any other path is returned as it is."""
+    folder = os.path.expanduser(path)
+    if os.path.isfile(file := os.path.join(folder, "sampler_state.json")):
+        return file
+    if os.path.isfile(os.path.join(folder, "trainer_state.json")):
+        raise SamplerConfigError(f"{path} has no sampler_state.json. Give a checkpoint that SamplerTrainerMixin saved.")
+    return path
 
 
 def _builder_from(settings: dict[str, Any]) -> Callable[..., Sampler]:

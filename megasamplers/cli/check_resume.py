@@ -53,6 +53,11 @@ def main(argv: list[str]) -> int:
 
 
 def _report(run: Run, changes: dict[str, Any]) -> dict[str, Any]:
+    if "model" in changes:
+        raise SamplerConfigError(
+            "--to takes the sampler's own keys, and not paths into NeMo's model node.\n"
+            "Write global_batch_size=..., seed=..., data_path=... for data_prefix, or split=... for splits_string."
+        )
     count = whole("consumed_samples", changes.pop("consumed_samples", run.consumed_samples))
     if count == 0:
         raise SamplerConfigError("consumed_samples=0, so there is nothing to resume. Give the checkpoint's count.")

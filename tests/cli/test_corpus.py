@@ -303,3 +303,19 @@ def test_torch_is_imported_only_to_read_a_corpus():
     commands += [f"check-resume {run} consumed_samples=2 --to micro_batch_size=1"]
     program = f"from megasamplers.cli import main; import sys\nfor one in {commands}: assert not main(one.split())\n"
     subprocess.run([sys.executable, "-c", program + "assert 'torch' not in sys.modules"], check=True)
+
+
+def test_a_checkpoint_folder_of_the_trainer_is_read(ask):
+    Path("checkpoint-3").mkdir()
+    write("checkpoint-3/trainer_state.json", {"global_step": 3})
+    assert "SamplerTrainerMixin" in ask("plan", "checkpoint-3", code=2)
+    file = write("checkpoint-3/sampler_state.json", train(FIRST, 3)[1])
+    assert ask("plan", "checkpoint-3") == ask("plan", file)
+    assert ask("check-resume", write("first.json", FIRST), "--state", "checkpoint-3")["consumed_samples"] == 36
+
+
+def test_an_edit_in_nemos_words_is_told_ours(ask):
+    data = {"sampler": "corpus", "data_prefix": ["web"], "seq_length": 16}
+    run = write("nemo.json", {"model": {"micro_batch_size": 2, "data": data}}), "consumed_samples=8"
+    assert "data_path=" in ask("check-resume", *run, "--to", "model.data.data_prefix=[web,code]", code=2)
+    assert ask("check-resume", *run, "--to", "data_path=[web,code]", code=1)["state"]["loads"]
