@@ -19,7 +19,24 @@ from tests.support.processes import run_ranks
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 RANDOM = {"name": "random", "micro_batch_size": 2, "global_batch_size": 8}
-WRAPPERS = pytest.mark.parametrize("wrap", [LoaderState, lambda loader: loader], ids=["wrapped", "bare"])
+
+
+class Job:
+    """As in PyTorch's tutorials, one object collects the state."""
+
+    def __init__(self, loader):
+        self.loader = loader
+
+    def state_dict(self):
+        state = self.loader.state_dict()
+        return {"consumed_samples": int(state["consumed_samples"]), "data": {"train": state}}
+
+    def load_state_dict(self, state):
+        self.loader.load_state_dict(state["data"]["train"])
+        assert self.loader.state_dict()["consumed_samples"] == state["consumed_samples"]
+
+
+WRAPPERS = pytest.mark.parametrize("wrap", [LoaderState, lambda loader: loader, Job], ids=["wrapped", "bare", "nested"])
 
 
 @pytest.fixture(scope="module", autouse=True)
