@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import types
+import warnings
 
 import pytest
 import torch
@@ -107,6 +108,24 @@ def test_the_scheduler_is_given_the_number_of_steps_that_the_run_takes(n, cfg, o
     trainer.fit(model)
     assert trainer.lr_scheduler_configs[0].scheduler.max_steps == trainer.global_step == steps
     assert "max_steps" not in model.cfg.optim.sched
+
+
+def test_a_resume_that_no_longer_ends_with_the_saved_schedule_warns(n, tmp_path):
+    def fit(size, step=None, callbacks=()):
+        cfg = {"train_ds": {"sampler": "shuffled"}, **SIZES, "global_batch_size": size}
+        trainer = n.trainer_for(callbacks, accumulate=1, enable_checkpointing=bool(callbacks))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            trainer.fit(n.Model(cfg, trainer), ckpt_path=step and tmp_path / f"step={step}.ckpt")
+        return trainer.global_step, [str(each.message) for each in caught if "schedule ends" in str(each.message)]
+
+    saver = n.training.pl.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
+    assert fit(8, callbacks=[saver]) == (8, [])
+    for step in (2, 3, 8):  # At an epoch's end, inside one, and at the run's end.
+        assert fit(8, step) == (8, [])
+    for size, step in ((4, 2), (16, 3)):
+        end, (message,) = fit(size, step)
+        assert "ends at step 8, but" in message and f"max_epochs=3 ends at step {end}." in message
 
 
 def test_a_horizon_in_the_config_is_kept(n):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 from megasamplers.errors import SamplerConfigError
@@ -70,6 +71,14 @@ class Run:
     def saved(self) -> Saved:
         state = cursor_of(self.loader.batch_sampler).state(self.position)
         return Saved(state, copy.deepcopy(self._place), self._loop.metrics() if self._place.owed else {})
+
+    def steps_left(self) -> int:
+        """Until the Trainer's `max_epochs`, which must be set, with passes that end."""
+        position, place, sampler = self.position, self._place, self.loader.batch_sampler
+        plan, epoch = cursor_of(sampler).plan, place.epoch + 1
+        left = 0 if "epoch_end" in place.owed else (self._epoch_length(plan) or 0) - place.epoch_steps
+        later = epoch_lengths(self._trainer, sampler, plan.steps.after(plan.steps.count(position) + left), epoch)
+        return left + sum(length or 0 for length in islice(later, max(self._trainer.max_epochs - epoch, 0)))
 
     def _catch_up(self) -> None:
         """Reads progress from Lightning's counters, because another callback may save before this one is called."""

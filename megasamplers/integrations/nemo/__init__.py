@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import copy
+import warnings
 from collections.abc import Mapping
 from itertools import islice
 from typing import Any
@@ -19,7 +20,7 @@ from megasamplers.tokens.data_path import NoSuchPartError
 try:
     import nemo
 
-    from megasamplers.integrations.lightning import SamplerCheckpoint
+    from megasamplers.integrations.lightning import SamplerCheckpoint, run_of
     from megasamplers.integrations.lightning.setup import epoch_lengths
 except ImportError as error:
     raise ImportError(
@@ -43,6 +44,7 @@ class SamplerDataMixin(abc.ABC):
     cfg: Any
     _trainer: Any
     _own_callback: SamplerCheckpoint | None = None
+    _counted_horizon = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Not in __init_subclass__, which ModelPT doesn't pass on.
@@ -134,6 +136,7 @@ class SamplerDataMixin(abc.ABC):
         given = self.cfg.get("optim") if optim_config is None else optim_config
         schedule = given.get("sched") if isinstance(given, Mapping) else None
         horizon = self._steps_in_all_epochs() if schedule and schedule.get("max_steps") is None else None
+        self._counted_horizon = horizon is not None
         if horizon is None:
             return super().setup_optimization(optim_config, optim_kwargs)  # type: ignore[misc]
         config = copy.deepcopy(given) if OmegaConf.is_config(given) else OmegaConf.create(given)
@@ -143,6 +146,23 @@ class SamplerDataMixin(abc.ABC):
         if "optim" in self.cfg:  # NeMo has stored the copy, whose horizon would outlive this run in a .nemo file.
             self.cfg.optim = given
         return result
+
+    def on_train_start(self) -> None:
+        """Warns if a resumed run no longer ends where its scheduler does. NeMo restores that from the checkpoint."""
+        super().on_train_start()  # type: ignore[misc]
+        trainer = self._trainer
+        runs = [run for each in trainer.callbacks if isinstance(each, SamplerCheckpoint) and (run := run_of(each))]
+        if not (self._counted_horizon and runs and trainer.global_step):
+            return
+        end = trainer.global_step + runs[0].steps_left()
+        for config in trainer.lr_scheduler_configs:
+            if (horizon := getattr(config.scheduler, "max_steps", end)) != end:
+                warnings.warn(
+                    f"The checkpoint's learning-rate schedule ends at step {horizon}, but with today's batch size and "
+                    f"data, max_epochs={trainer.max_epochs} ends at step {end}. To end with the schedule, set "
+                    f"max_steps={horizon} and max_epochs=-1 in the Trainer.",
+                    stacklevel=1,
+                )
 
     def _steps_in_all_epochs(self) -> int | None:
         trainer, loader = self._trainer, self._train_dl
