@@ -284,3 +284,9 @@ def test_a_corpus_takes_nemos_other_keys_also_beside_hydras_group(n, tmp_path):
     assert (rows.seq_length, rows.seed, rows.eod_mask_loss, rows.eod_token, model._test_dl) == (4, 5, True, 7, None)
     with pytest.raises(SamplerConfigError, match="Write build_dataset"):
         corpus_model(n)({"train_ds": {"sampler": "shuffled"}, **SIZES})
+
+
+def test_a_missing_value_that_nothing_reads_does_no_harm(n):
+    model = n.Model({"data": {"data_prefix": "???", "train_ds": {"file_names": "???", "size": 9}}, **SIZES})
+    model.setup_training_data(model.cfg.data.train_ds)
+    assert len(model.train_dataloader().dataset) == 9

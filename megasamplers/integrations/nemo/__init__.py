@@ -93,7 +93,8 @@ class SamplerDataMixin(abc.ABC):
         data = self.cfg.get("data")
         if not isinstance(data, Mapping) or config is not data.get(f"{split}_ds"):
             return config
-        return OmegaConf.create({**data, **config})
+        nodes: list[Any] = [OmegaConf.to_container(node, resolve=True) for node in (data, config)]  # Keeps any ???.
+        return OmegaConf.create(nodes[0] | nodes[1])
 
     def setup(self, stage: str | None = None) -> None:
         """Megatron-style configs keep their splits in a `data` node, and ModelPT sets up nothing from that."""
