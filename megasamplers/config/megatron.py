@@ -84,7 +84,10 @@ class Job:
 
     @property
     def position(self) -> int:
-        return self["consumed_train_samples"] - self.first_iteration * self["global_batch_size"]
+        """Under phases Megatron goes by the iteration, whatever batch sizes the run has had before."""
+        if self["phase_transition_iterations"]:
+            return (self.iteration - self.first_iteration) * self["global_batch_size"]
+        return self["consumed_train_samples"]
 
     @property
     def samples(self) -> int:
@@ -176,7 +179,7 @@ def bridge_job(config: Any, iteration: int, consumed_samples: int, data_parallel
     )
     options = (
         "dataloader_type data_sharding seq_length split mid_level_dataset_surplus eod_mask_loss reset_position_ids "
-        "reset_attention_mask fim_data"
+        "reset_attention_mask fim_data allow_ambiguous_pad_tokens"
     )
     arguments = {name: get(train, name) for name in sizes.split()} | {name: get(data, name) for name in options.split()}
     for part, blend in zip(("train", "valid", "test"), get(data, "blend_per_split") or (), strict=False):

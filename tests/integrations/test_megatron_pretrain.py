@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.megatron_data import SOURCES
+from tests.support.megatron_data import SOURCES, write_documents
 from tests.support.megatron_jobs import CYCLIC, DATA, INTERLEAVED, RUN, command, joined, repeats, until
 
 pytestmark = pytest.mark.usefixtures("token_files")
@@ -169,6 +169,7 @@ def test_a_corpus_goes_on_with_other_weights_sources_length_and_ranks_and_repeat
     assert shares == [pytest.approx(rows, abs=2) for rows in ([36, 12, 0], [12, 36, 0], [32, 0, 64])]
     held_out = {token for rows in joined(*jobs, training=False).values() for row in rows for token in row}
     assert held_out and not held_out & {token for job in jobs for token in job.tokens()}
+    assert jobs[1].output.count("megasamplers: ") == 1
     assert not [*Path().rglob("*.npy")]  # Megatron built no index.
 
 
@@ -193,3 +194,53 @@ def test_a_corpus_validates_in_full_on_each_set_of_its_own(server):
     tokens = [token for (row,) in rows for token in row]
     assert len(tokens) == len({*tokens}) == 2200
     assert {*tokens[:1100]} < {*SOURCES["code"]} and {*tokens[1100:]} < {*SOURCES["math"]}
+
+
+def test_a_corpus_job_that_forgets_its_name_where_a_phase_begins_is_refused(server):
+    run = f"{DATA} --train-samples 96 --global-batch-size 8 --phase-transition-iterations 3 {until(100)}"
+    server.pretrain(run, keys="name=corpus")
+    with pytest.raises(AssertionError, match="StateMismatchError: .*saved with name=corpus"):
+        server.pretrain(run, keys="")
+
+
+def test_a_phase_added_after_a_change_of_batch_size_is_as_stock_and_one_added_in_the_past_is_refused(server):
+    run = "--data-path web --split 80,10,10 --train-samples 96 --global-batch-size 8"
+    server.pretrain(f"{run} --global-batch-size 4 {until(2)}", keys="")
+    server.pretrain(f"{run} {until(3)}", keys="")
+    phase = f"{run} --load saved --exit-interval 5 --phase-transition-iterations"
+    added = f"{phase} 3 --data-path code"
+    assert server.pretrain(added, keys="").seen() == server.pretrain(added).seen()
+    with pytest.raises(AssertionError, match="StateMismatchError: The checkpoint is at sample 16"):
+        server.pretrain(f"{phase} 2", keys="")
+
+
+def as_converted(path):
+    import torch
+
+    checkpoint = torch.load(path, weights_only=False)
+    vars(checkpoint["args"]).update(consumed_train_samples=0, train_iters=None, data_path=None, mock_data=True)
+    torch.save(checkpoint, path)
+
+
+def test_a_converters_checkpoint_has_had_no_data_so_any_order_goes_on_from_it(server, stock):
+    server.pretrain(f"{RUN} {until(1)}")
+    server.run(1, as_converted, "saved/iter_0000001/mp_rank_00/model_optim_rng.pt")
+    run = f"{RUN} --load saved --exit-interval 2"
+    assert server.pretrain(run, keys="").seen() == {2: stock(RUN, 1).seen()[2]}
+    assert [*server.pretrain(run, keys="name=corpus").seen()] == [2]
+
+
+def test_a_skip_hits_its_iteration_after_strict_false_with_another_batch_size(server, halfway):
+    run = f"{RUN} --global-batch-size 4 --train-iters 24 --load {halfway('')[0]} --exit-interval 9"
+    plain, cut = (server.pretrain(run, keys=f"name=corpus strict=false {keys}").rows() for keys in ("", "skip_steps=8"))
+    assert (cut[7], cut[8]) == (plain[7], plain[9])
+
+
+def test_a_corpus_masks_the_tokenizers_padding_and_its_key_keeps_megatrons_held_out_files(server):
+    write_documents("padded", [5, 7] * 400)
+    paths = "--train-data-path web --valid-data-path padded --test-data-path padded"
+    run = f"{paths} --global-batch-size 2 --train-iters 1 --null-tokenizer-pad-id 7"
+    job = server.pretrain(run, keys="name=corpus data_path=padded")
+    for training in (True, False):
+        labels = [label for row in job.seen("labels", training)[1][0] for label in row]
+        assert ({*labels}, job.seen("counted", training)[1][0]) == ({0, 5}, labels.count(5))

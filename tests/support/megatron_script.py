@@ -63,7 +63,7 @@ def forward_step(iterator, model):
     def loss_func(losses):
         loss, count = (losses * batch["loss_mask"]).sum(), batch["loss_mask"].sum().int()
         if group.rank() == 0:
-            note(training=training, labels=batch["labels"].tolist(), loss=loss.item())
+            note(training=training, labels=batch["labels"].tolist(), counted=count.item(), loss=loss.item())
         doubted = os.environ.get("DOUBTED_ITERATION") == str(get_args().curr_iteration + 1)
         get_rerun_state_machine().validate_result(loss.detach().clone(), lambda _: doubted, "doubted", fatal=True)
         return loss, count, {"lm loss": torch.stack([loss.detach(), count])}

@@ -75,7 +75,7 @@ class Bridge:
             Saved(),
             lambda change: stock(cfg, lambda sizes, config: provider(change(sizes), config)),
             lambda: self._loaders.get_train_valid_test_num_samples(cfg),
-            lambda: cfg.dataset.tokenizer.eod,
+            lambda: cfg.dataset.tokenizer,
         )
         self._training_set = datasets[0]
         return datasets

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import re
-from collections.abc import Callable
 from typing import Any
 
 from megasamplers.config import build_sampler
@@ -23,19 +23,42 @@ _OTHER_ROWS = ("sft", "fim_data", "dataloader_inter_document_masking", "hybrid_c
 
 
 class JobCorpus(Corpus):
-    """The training part, with the keys that are left for its sampler."""
+    """A part of the job's data. As in a GPTDataset, the model doesn't learn to predict padding in the files."""
 
-    sampler_settings: dict[str, Any]
+    sampler_settings: dict[str, Any]  # Of the training part: the keys that are left for its sampler.
+    pad_token: int | None = None
+
+    def get_in_epoch(self, index: int, epoch: int) -> Any:
+        row = super().get_in_epoch(index, epoch)
+        if self.pad_token is not None:
+            row["loss_mask"][row["labels"] == self.pad_token] = 0
+            for key in ("tokens", "labels"):  # The embedding may have no place for it.
+                row[key][row[key] == self.pad_token] = 0
+        return row
 
 
-def build_corpus(job: Job, settings: dict[str, Any], sizes: Any, eod_token: Callable[[], int]) -> list[Any]:
+def _pad_token(tokenizer: Any, even_if_ambiguous: bool) -> int | None:
+    """Megatron takes no notice of one that is also another special token. Its tokenizers raise for what they lack."""
+
+    def get(name: str) -> Any:
+        with contextlib.suppress(Exception):
+            return getattr(tokenizer, name)
+
+    others = [token for name, token in (get("special_tokens_dict") or {}).items() if name != "pad_token"]
+    pad = get("pad")
+    return pad if even_if_ambiguous or pad not in (others or [get("eos"), get("eod")]) else None
+
+
+def build_corpus(job: Job, settings: dict[str, Any], sizes: Any, tokenizer: Any) -> list[Any]:
     """Every rank gets all three parts, whichever the script reads on: they cost nothing until they are read."""
     for name in (name for name in _OTHER_ROWS if job[name]):
         raise SamplerConfigError(f"name=corpus can't give the rows that --{name.replace('_', '-')} needs. Drop one.")
     if settings.get("packing", "chunk") != "chunk":
         raise SamplerConfigError("Megatron's loop takes rows of one length, so packing must be chunk. Remove the key.")
     lists, split = data_paths(job.arguments)
-    if "data_path" in settings or job["data_args_path"]:  # Our reader of the file also takes labels and comments.
+    if "data_path" in settings and split is None and (lists["valid"] or lists["test"]):
+        lists["train"] = settings["data_path"]
+    elif "data_path" in settings or job["data_args_path"]:  # Our reader of the file also takes labels and comments.
         lists, split = dict.fromkeys(PARTS, settings.get("data_path", job["data_args_path"])), job["split"]
     if not lists["train"]:
         raise SamplerConfigError("name=corpus needs .bin/.idx files. Give Megatron's --data-path or one of its kin.")
@@ -45,35 +68,41 @@ def build_corpus(job: Job, settings: dict[str, Any], sizes: Any, eod_token: Call
     config |= {"train_samples": job.samples} if "max_epochs" in settings else {}
     config |= {key: value for key, value in settings.items() if key not in (*LOADER_KEYS, "strict")}
     if "eod_token" not in config and any(config[name] for name in _MASKS):
-        config["eod_token"] = eod_token()
-    train: Any = _part(JobCorpus, config | {"data_path": lists["train"]}, "train")
+        config["eod_token"] = tokenizer.eod
+    pad = _pad_token(tokenizer, job["allow_ambiguous_pad_tokens"])
+    train = _part(config | {"data_path": lists["train"]}, "train", pad)
     train.sampler_settings = {key: value for key, value in config.items() if key not in _ROW_KEYS}
 
-    parts = [train]
+    parts: list[Any] = [train]
     shares = [float(share) for share in re.findall(r"[.0-9]+", str(config["split"] or ""))]
     for place, part in enumerate(PARTS[1:], 1):
         paths = lists[part]
         if not paths or (lists["train"] is paths and not any(shares[place : place + 1])):
             parts.append(None)
         elif lists["train"] is paths:
-            parts.append(_held_out(config | {"data_path": paths}, part, part, sizes[place]))
+            parts.append(_held_out(config | {"data_path": paths}, part, part, sizes[place], pad))
         else:  # Other files, all of which are held out, and which the training's weights don't name.
             own = config | {"weights": None, "temperature": None, "split": None}
             several = part == "valid" and job["multiple_validation_sets"]
             each = [[path] for path in paths] if several else [paths]
-            datasets = [_held_out(own | {"data_path": one}, "train", part, sizes[place]) for one in each]
+            datasets = [_held_out(own | {"data_path": one}, "train", part, sizes[place], pad) for one in each]
             parts.append(datasets if several else datasets[0])
     return parts
 
 
-def _part(kind: type[Corpus], config: dict[str, Any], part: str) -> Corpus:
+def _part(config: dict[str, Any], part: str, pad_token: int | None) -> JobCorpus:
     options = {key: config[key] for key in (*_ROW_KEYS, "seq_length", "seed") if config.get(key) is not None}
-    return kind.from_data_path(part=part, **options)
+    corpus: Any = JobCorpus.from_data_path(part=part, **options)
+    corpus.pad_token = pad_token
+    return corpus
 
 
-def _held_out(config: dict[str, Any], documents: str, part: str, samples: int | None) -> OrderedDataset:
+def _held_out(
+    config: dict[str, Any], documents: str, part: str, samples: int | None, pad: int | None
+) -> OrderedDataset:
     """As many rows as Megatron asks for, in the training's mix, or else each row once. Megatron's loader reads them."""
-    corpus = _part(Corpus, config, documents)
+    corpus = _part(config, documents, pad)
+    corpus.part = part  # Files of its own are read whole, as a training part without a split is.
     mix = {"name": "corpus", "part": part, "seed": config["seed"], "temperature": config.get("temperature")}
     alone = {"micro_batch_size": 1, "data_parallel_rank": 0, "data_parallel_size": 1}
     order = build_sampler(mix | alone, corpus).order if samples else SequentialOrder(len(corpus))

@@ -19,11 +19,11 @@ def build_datasets(
     saved: Saved,
     provide: Callable[[Callable[[Any], Any]], Any],
     sizes: Callable[[], Any],
-    eod_token: Callable[[], int],
+    tokenizer: Callable[[], Any],
 ) -> Any:
     """`provide(change)` calls the script's provider, with the numbers of samples that `change` makes of Megatron's."""
     if settings.get("name") == "corpus":
-        return build_corpus(job, settings, sizes(), eod_token)
+        return build_corpus(job, settings, sizes(), tokenizer())
     extra = skipped_samples(job, settings, saved)
     if not extra or not reads_in_order(job, settings):  # A longer shuffle would be another shuffle.
         return provide(lambda asked: asked)

@@ -75,7 +75,7 @@ class MegatronLM:
             self._saved(job),
             lambda change: stock(lambda sizes: provider(change(sizes)), *others, **keywords),
             self._training.get_train_valid_test_num_samples,
-            lambda: sys.modules["megatron.training"].get_tokenizer().eod,
+            lambda: sys.modules["megatron.training"].get_tokenizer(),
         )
         self._training_set = None if job["skip_train"] else datasets[0]
         return datasets
@@ -86,8 +86,9 @@ class MegatronLM:
         job = self._job()
         if dataset is self._training_set:
             self._training_set = None
+            later_stage = self._data is not None and self._data.job.iteration == job.iteration
             self._data = TrainingData(dataset, job, self._settings, stock(dataset, 0))
-            return self._data.start(self._saved(job))
+            return self._data.start(self._saved(job), quiet=later_stage)
         began = self._data.validation_layout if self._data else None
         if (
             job["dataloader_type"] != "cyclic"

@@ -47,7 +47,7 @@ class Saved:
 
     def steps(self) -> Steps | None:
         if self.record is None:
-            return self.job.past_steps()[0] if self.job else None
+            return self.job.past_steps()[0] if self.job and self.job["consumed_train_samples"] else None
         with contextlib.suppress(StateMismatchError):  # The load will report it, unless strict=false.
             return read_plan(read_record(self.record).state).steps
         return None
@@ -96,7 +96,7 @@ class TrainingData(Iterator[Any]):
     def validation_layout(self) -> list[int]:
         return self._record.validation_layout
 
-    def start(self, saved: Saved) -> Any:
+    def start(self, saved: Saved, quiet: bool = False) -> Any:
         """Builds the loader where Megatron stands, and returns what Megatron is to iterate over."""
         if self.job["dataloader_type"] == "external":
             return self._adopt(saved)
@@ -109,7 +109,8 @@ class TrainingData(Iterator[Any]):
         self._cursor, self._batches = cursor_of(self.loader.batch_sampler), self._for_ever()
         if isinstance(dataset, WithSpareRows):
             dataset.stand_ins = stand_ins(self._cursor.plan.order, self._record.spare_rows)
-        self._report(skipped, how)
+        if not quiet:
+            self._report(skipped, how)
         return self
 
     def _report(self, skipped: int, how: str) -> None:
@@ -122,16 +123,21 @@ class TrainingData(Iterator[Any]):
             if (short := min(job.samples + skipped - len(dataset) - self._record.spare_rows, skipped)) > 0:
                 message = f"The dataset has no new rows for {short} skipped samples, so the run's end repeats as many."
                 warnings.warn(message, stacklevel=1)
+        if job["logits_load_dir"] and (name or skipped):
+            message = (
+                "--logits-load-dir pairs logits with rows by their place, so the teacher's run needs these keys too."
+            )
+            warnings.warn(message, stacklevel=1)
         order = f"name={name}" if name else f"Megatron's {job['dataloader_type']} order"
         skips = f", skipping {skipped} samples" if skipped else ""
         _say(f"{order} over {data}, with data_parallel_size={job.data_parallel_size}{skips}; {how}.")
 
-    def _loader_over(self, dataset: Any) -> ResumableLoader:
+    def _loader_over(self, dataset: Any, **originals: Any) -> ResumableLoader:
         theirs: Any = getattr(self._stock, "batch_sampler", None)
         if type(theirs).__name__ not in _SAMPLERS.get(self.job["dataloader_type"], ()):
             raise unknown_version(f"its {self.job['dataloader_type']} loader has a {type(theirs).__name__} as sampler")
         settings = dataset.sampler_settings if isinstance(dataset, JobCorpus) else self.settings
-        sampler = self.job.sampler(dataset, settings, live_sizes(self.job), theirs.data_parallel_rank)
+        sampler = self.job.sampler(dataset, originals | settings, live_sizes(self.job), theirs.data_parallel_rank)
         options = {name: getattr(self._stock, name) for name in _OPTIONS}
         return ResumableLoader(dataset, sampler, **loader_options(options | self.settings))
 
@@ -150,6 +156,8 @@ class TrainingData(Iterator[Any]):
 
     def _resume(self, saved: Saved) -> str:
         if not (position := self.job.position):
+            if self._strict and self.job.iteration and saved.record is not None:  # A phase begins.
+                self._check_kind(read_record(saved.record))
             return "the data starts afresh"
         done = self.job.iteration - self.job.first_iteration
         try:
@@ -158,21 +166,47 @@ class TrainingData(Iterator[Any]):
             if self._strict:
                 raise
             how = f"the checkpoint's position alone, as strict=false allows ({str(error).splitlines()[0].rstrip('.')})"
-            self.loader.load_state_dict({"consumed_samples": position}, strict=False)
+            self._go_to(position, done)
             self._record.unknown_steps = done
         cursor = cursor_of(self.loader.batch_sampler)
         if isinstance(cursor.data, MegatronIdentity) and cursor.plan.data and cursor.data.remixes(cursor.plan.data):
             self._record.unknown_steps = done
-        if self.loader.consumed_samples != position:  # As under --override-ckpt-iteration.
+        if self.loader.consumed_samples > position and self._strict and self.job["override_ckpt_iteration"] is None:
+            raise StateMismatchError(
+                f"The checkpoint is at sample {self.loader.consumed_samples} of its data, but Megatron now goes on "
+                f"from {position}.\nGoing on would repeat tokens. Restore --phase-transition-iterations, or pass "
+                "strict=false."
+            )
+        if self.loader.consumed_samples != position:
             self.loader.consumed_samples = position
         return f"iteration {self.job.iteration + 1} goes on from {how}"
 
+    def _go_to(self, position: int, done: int) -> None:
+        """Without state. Later steps must still have the numbers of Megatron's iterations, which skips go by."""
+        steps = Steps().continued(0, live_sizes(self.job).thresholds)
+        if steps.count(position) != done and self.job["dataloader_type"] != "external":
+            sizes = BatchSchedule(self.job.past_steps()[0].stages)
+            self.loader = self._loader_over(self.loader.dataset, original_global_batch_size=sizes)
+        self.loader.load_state_dict({"consumed_samples": position}, strict=False)
+
+    def _check_kind(self, record: Record) -> None:
+        if record.corpus != self._record.corpus:
+            had, remedy = ("with", "Give it again") if record.corpus else ("without", "Leave it out")
+            raise StateMismatchError(
+                f"The checkpoint was saved {had} name=corpus, so it had another kind of data.\nGoing on would repeat "
+                f"tokens. {remedy}, start afresh with --finetune, or pass strict=false."
+            )
+
     def _load(self, record: Record) -> str:
+        self._check_kind(record)
         self.loader.load_state_dict(record.state)
         self._record.unknown_steps, self._record.validation_layout = record.unknown_steps, record.validation_layout
         return "the checkpoint's state"
 
     def _take_over(self, stock: Job | None) -> str:
+        if stock and not stock["consumed_train_samples"]:  # Megatron makes up a count from the iteration.
+            self._go_to(self.job.position, self.job.iteration - self.job.first_iteration)
+            return "a checkpoint that has had no data, such as a converter's"
         if "name" in self.settings:
             raise StateMismatchError(
                 f"Megatron began this run in its own order, and name={self.settings['name']} is another.\n"
