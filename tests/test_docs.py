@@ -20,6 +20,7 @@ WITH_EXAMPLES = [file for file in sorted((ROOT / "megasamplers").rglob("*.py")) 
 
 @pytest.mark.parametrize("page", WITH_SNIPPETS, ids=lambda page: page.name)
 def test_the_snippets_run(page, tmp_path):
+    (tmp_path / "scripts").symlink_to(ROOT / "scripts")  # As in a checkout.
     command = [sys.executable, ROOT / "tests/support/run_page.py", page]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -35,7 +35,7 @@ def test_the_same_kills_with_a_bare_count_are_caught(tmp_path):
 
 
 def test_no_token_is_repeated_or_lost_through_kills_edits_and_skips(tmp_path):
-    status, printed = faults(tmp_path, "--sampler=corpus", "--kills=20")
+    status, printed = faults(tmp_path, "--sampler=corpus", "--kills=12")
     assert status == 0, printed
     assert re.search(r"tokens repeated +0\ntokens lost +0\n", printed)
     assert re.search(r"[1-9]\d* edits to the weights, [1-9]\d* to the list of sources; [1-9]\d* steps skipped", printed)
@@ -55,6 +55,6 @@ def test_the_ledger_sees_a_token_that_comes_early_or_never(monkeypatch, steps, r
 
 
 def test_edits_with_a_bare_count_are_caught(tmp_path):
-    status, printed = faults(tmp_path, "--sampler=corpus", "--kills=6", "--bare-count")
+    status, printed = faults(tmp_path, "--sampler=corpus", "--kills=1", "--bare-count")
     assert status == 1
     assert re.search(r"tokens repeated +[1-9]\d*\ntokens lost +[1-9]", printed)

@@ -122,6 +122,9 @@ class History:
         self.sources |= dict.fromkeys(config.weights, 0)
         self.config = replace(config, skipped=[])
 
+    def has_every_edit(self) -> bool:
+        return len(self.mixes) > 1 and self.counts["sources"] > 0 and self.counts["skipped"] > 0
+
     def unbroken_job(self) -> Job:
         """One config that holds the whole history, and so needs no restart."""
         (_, first), *later = self.mixes.items()
@@ -139,7 +142,9 @@ def _open(arguments: Mapping[str, Any]) -> TokenCorpus:
 def check_corpus(options: Any, folder: Path, sleep: Callable[[float], None]) -> bool:
     rng, history = random.Random(options.seed), History(folder, options.bare_count)
     run, seen = Run(history.job(history.config), folder / "interrupted", sleep, _open), []
-    for kill in range(1, options.kills + 1):
+    kill = 0
+    while kill < options.kills or not history.has_every_edit():  # A short run mustn't pass for want of an edit.
+        kill += 1
         layout, done = Layout.draw_mostly_small(rng), len(run.steps)
         config, edit = history.next_config(rng, seen)
         run.job = history.job(config)
@@ -166,7 +171,7 @@ def check_corpus(options: Any, folder: Path, sleep: Callable[[float], None]) -> 
         history.counts,
     )
     tokens = sum(len(row) for step in run.steps for row in step.samples)
-    print(f"{options.kills} kills in {steps} steps, which are {tokens:,} tokens")
+    print(f"{kill} kills in {steps} steps, which are {tokens:,} tokens")
     edits = f"{len(history.mixes) - 1} edits to the weights, {counts['sources']} to the list of sources"
     print(f"{edits}; {counts['skipped']} steps skipped")
     print(f"tokens repeated    {len(ledger.repeated)}\ntokens lost        {len(ledger.lost)}")
