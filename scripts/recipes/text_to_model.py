@@ -78,6 +78,8 @@ class Model(nn.Module):
 def train(rank, options, config, meeting_place):
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    # Other ranks add the same gradients in another order. In float32, training magnifies that rounding.
+    torch.set_default_dtype(torch.float64)
     dist.init_process_group("gloo", f"file://{meeting_place}/store", rank=rank, world_size=options.ranks)
     model = Model(config["seq_length"])
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
