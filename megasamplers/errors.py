@@ -2,8 +2,21 @@
 
 
 class SamplerConfigError(ValueError, RuntimeError):
-    """An argument, config or file can't be used. It is also a RuntimeError, which is what NVIDIA's samplers raise."""
+    """An argument, config or file can't be used. The message names the cause and the remedy.
+
+    It is a ValueError, and also a RuntimeError, which is what NVIDIA's samplers raise.
+
+    >>> ShuffledOrder(0)  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    megasamplers.errors.SamplerConfigError: total_samples=0 ...
+    """
 
 
 class StateMismatchError(SamplerConfigError):
-    """Saved state is damaged, or describes a past that this sampler would not have produced."""
+    """Saved state is damaged, too new, or from another run, so going on from it would repeat or skip samples.
+
+    >>> one, other = (PretrainingSampler(ShuffledOrder(8, seed), micro_batch_size=2) for seed in (1, 2))
+    >>> other.load_state_dict(one.state_dict())  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    megasamplers.errors.StateMismatchError: The state differs from this sampler in seed: 1 was saved, ...
+    """

@@ -168,10 +168,17 @@ def _launched_processes() -> str | None:
 def check_ranks_agree(sampler: Any, group: Any = None) -> None:
     """Raises the same error on every rank unless all have the same order, batch sizes and position.
 
-    It is a collective: call it on every process of `group`, which is the data-parallel group, a DeviceMesh, or by
-    default the world. A group with more or fewer ranks than the sampler divides its data among is an error too.
-    `sampler` may also be a ResumableLoader, or None on a process that reads no data. Without a process group there is
-    nothing to compare.
+    It is a collective: call it on every process of `group`. Without a process group there is nothing to compare.
+
+    Args:
+        sampler: A sampler or a ResumableLoader, or None on a process that reads no data.
+        group: The data-parallel process group or a DeviceMesh. By default, the world.
+
+    Raises:
+        SamplerConfigError: If the ranks disagree, a rank's share has no reader, or the group has more or fewer ranks
+            than the sampler divides its data among.
+
+    >>> check_ranks_agree(build_sampler({"name": "shuffled", "micro_batch_size": 2}, 8))
     """
     import torch.distributed as dist
 

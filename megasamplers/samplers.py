@@ -21,11 +21,34 @@ from megasamplers.sampling.steps import ceil_div
 
 
 class PretrainingSampler(AssignableSizes):
-    """Yields this rank's micro-batches of `order`, in whole steps. It is a DataLoader's `batch_sampler`.
+    """Yields this rank's micro-batches of `order`, as lists of indices. It is a DataLoader's `batch_sampler`.
 
-    `layout` is "contiguous", "strided", "mixed" or "balanced". The default is strided for NVIDIA's two shuffles and
-    otherwise contiguous. "balanced" goes by `lengths`, or else the loader's dataset, and the model's `hidden_size`.
-    The `original_*` sizes number the steps before a bare count. They have no effect on the order.
+    A step holds the same samples on any number of ranks. One `for` loop, a pass, gives about one epoch and never stops
+    inside a step: samples that don't fill one open the next pass. Use it in a ResumableLoader, since a plain
+    DataLoader's workers move it ahead of training.
+
+    Args:
+        order: Which sample comes at each position, such as `ShuffledOrder(len(dataset))`.
+        micro_batch_size: The samples in one batch of one rank.
+        global_batch_size: The samples of all ranks in a step: a number, or a BatchSchedule or its text. By default,
+            one micro-batch for each rank.
+        data_parallel_rank: By default from `group`, else from Megatron, the trainer's mesh or `torch.distributed`.
+        data_parallel_size: Likewise. Give both or neither.
+        consumed_samples: Where to start, counted over all ranks.
+        group: The data-parallel process group or DeviceMesh.
+        layout: Which of a step's samples a rank gets: runs ("contiguous"), in turn ("strided"), at random ("mixed") or
+            by cost ("balanced"). The default is strided for NVIDIA's two shuffles, and otherwise contiguous.
+        original_data_parallel_size: The size that the run began with, for a resume from `consumed_samples` alone.
+            Here it only numbers the earlier steps, and has no effect on the order.
+        original_micro_batch_size: Likewise.
+        original_global_batch_size: Likewise.
+        skip_steps: Steps to leave out, such as `[41200, "41300-41310"]`, numbered as in the run without skips.
+        skip_samples: The same as half-open ranges of positions, such as `[[4096, 8192]]`.
+        lengths: Each sample's tokens, for "balanced". By default they come from the loader's dataset.
+        hidden_size: The model's, by which "balanced" weighs attention against the rest.
+
+    Raises:
+        SamplerConfigError: For a bad argument, such as a global batch that the ranks' micro-batches don't divide.
 
     >>> list(PretrainingSampler(SequentialOrder(10), micro_batch_size=2, data_parallel_rank=1, data_parallel_size=2))
     [[2, 3], [6, 7]]
@@ -78,7 +101,13 @@ class PretrainingSampler(AssignableSizes):
 class EvaluationSampler(AssignableSizes):
     """Every sample once and in order, from 0 on every pass. The last step is filled with -1, so ranks stay equal.
 
-    A ResumableLoader turns each -1 into a real sample that is marked as padding.
+    A ResumableLoader turns each -1 into a real sample that is marked as padding. The other arguments and the errors
+    are as for `PretrainingSampler`.
+
+    Args:
+        total_samples: The size of the dataset.
+        global_batch_size: One size, and no schedule.
+        consumed_samples: Has no effect.
 
     >>> list(EvaluationSampler(5, micro_batch_size=2, data_parallel_rank=0, data_parallel_size=2))
     [[0, 1], [4, -1]]
@@ -116,13 +145,27 @@ class EvaluationSampler(AssignableSizes):
 
 
 class TokenBudgetSampler(AssignableBudget):
-    """Batches of similar length, within `max_tokens` (count times longest length) and `max_sentences`.
+    """Batches of samples of similar length, each within a budget of tokens.
 
-    The stream of batches doesn't depend on the number of ranks, which take them in turn. A step is `batches_per_step`
-    of them, on any number of ranks that divides it, or by default one for each rank. Batches left over at the end of an
-    epoch open the next pass. `consumed_samples` counts the samples of all ranks. `skip_steps` and `skip_samples` are as
-    in PretrainingSampler, and must cover whole batches. With `evaluation`, every pass uses each sample once, and a rank
-    with no batch left gets the padding `[-1]`.
+    The stream of batches doesn't depend on the number of ranks, which take them in turn. Batches left over at the end
+    of an epoch open the next pass. `micro_batch_size` and `global_batch_size` are None. The other arguments are as for
+    `PretrainingSampler`, except that counts and skips must cover whole batches.
+
+    Args:
+        lengths: One for each sample: a list, an array, a memory map or a tensor.
+        max_tokens: The limit on a batch's size times its longest length, for one rank.
+        max_sentences: The limit on a batch's size. Set at least one of the two.
+        required_batch_size_multiple: A batch with more samples than this is rounded down to a multiple.
+        shuffle: Whether each epoch reorders the batches and samples of equal length. If not, short ones come first.
+        seed: Chooses those shuffles.
+        endless: One pass that never ends. It costs no memory, and `len()` raises TypeError.
+        oversized: For a sample over `max_tokens`: "raise" at construction, "skip" it, or batch it "alone".
+        evaluation: Every pass uses each sample once, and a rank with no batch left gets the padding `[-1]`.
+        batches_per_step: The batches of all ranks in a step, which then holds the same ones on any number of ranks
+            that divides it. By default, one for each rank.
+
+    Raises:
+        SamplerConfigError: For a bad argument, a sample that is too long, or a count that lies inside a batch.
 
     >>> list(TokenBudgetSampler([5, 2, 3, 2, 5, 3], max_tokens=10, shuffle=False))
     [[1, 3, 2], [5, 0], [4]]

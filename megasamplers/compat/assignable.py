@@ -128,6 +128,7 @@ class Assignable(Sampler):
         return ((count, [max(index, -1) for index in batch]) for count, batch in batches)
 
     order = derived[Order](lambda self: self._planned().plan.order)
+    """The Order in force, with any skips cut out."""
 
     @property
     def consumed_samples(self) -> int:
@@ -140,7 +141,10 @@ class Assignable(Sampler):
 
     @property
     def epoch(self) -> int:
-        """The epoch that `consumed_samples` lies in, unless one has been assigned."""
+        """The epoch that `consumed_samples` lies in, unless one has been assigned.
+
+        On NVIDIA's random samplers it is that of the latest pass, as it is there.
+        """
         return self._epoch[0] if self._epoch else self._planned().plan.order.epoch_at(self.consumed_samples)
 
     @epoch.setter
@@ -149,6 +153,7 @@ class Assignable(Sampler):
 
     @property
     def data_parallel_rank(self) -> int:
+        """This process's rank, as given or as looked up."""
         return self._found_ranks().rank if self._given_rank is None else whole("data_parallel_rank", self._given_rank)
 
     @data_parallel_rank.setter
@@ -157,6 +162,7 @@ class Assignable(Sampler):
 
     @property
     def data_parallel_size(self) -> int:
+        """The number of ranks that share each step, as given or as looked up."""
         return self._found_ranks().size if self._given_size is None else whole("data_parallel_size", self._given_size)
 
     @data_parallel_size.setter
@@ -172,6 +178,7 @@ class AssignableSizes(Assignable, FixedSizeSampler):
     _settings: tuple[str, ...] = SIZES
 
     micro_batch_times_data_parallel_size = derived[int](lambda self: self.micro_batch_size * self.data_parallel_size)
+    """The samples in a round, which is one micro-batch on every rank."""
 
     @property
     def global_batch_size(self) -> Any:
@@ -187,7 +194,11 @@ class AssignableSizes(Assignable, FixedSizeSampler):
         vars(self)["global_batch_size"] = self._size and as_schedule(self._size).size_at(cursor.count)
 
     def update_global_batch_size(self, new_global_batch_size: BatchSchedule | int) -> None:
-        """Ends the running pass, and goes on from the last complete step in the same order with the new size."""
+        """Ends the running pass, and goes on from the last complete step in the same order with the new size.
+
+        Raises:
+            SamplerConfigError: If the ranks' micro-batches don't divide it. Nothing changes then.
+        """
         cursor = self._planned()
         before = [(part, dict(vars(part))) for part in (self, cursor)]
         try:
@@ -201,7 +212,8 @@ class AssignableSizes(Assignable, FixedSizeSampler):
 
 
 class AssignableBudget(Assignable, BudgetSampler):
-    micro_batch_size = global_batch_size = None  # Training code looks for these. No one number would be true.
+    micro_batch_size = global_batch_size = None
+    """None. Training code looks for the sizes, but no one number would be true."""
 
     def _configure(
         self, order: PackedOrder, endless: bool, evaluation: bool, batches_per_step: int | None, skips: Skips

@@ -35,10 +35,25 @@ _DEFAULTS: dict[str, Any] = {
 
 
 class SyntheticDataProcessor:
-    """Builds a DataLoader of synthetic samples from a Cerebras `train_input` section.
+    """Builds a DataLoader of synthetic samples from a Cerebras `train_input` section. It touches no global RNG.
 
-    `params` is a mapping, an OmegaConf node, YAML text or the path of a YAML or JSON file. It is never changed.
-    `shuffle_seed` seeds both the samples and their order, without touching torch's global RNG.
+    The section has these keys. `data_processor` is ignored, and any other is ignored with a warning.
+
+    - `synthetic_inputs`: the spec of a SyntheticDataset, which becomes the attribute `dataset`. Required.
+    - `batch_size`: required, unless there is a `batch_sampler`.
+    - `num_examples`: endless if left out. `shuffle` needs it.
+    - `shuffle_seed`: seeds both the samples and their order.
+    - `drop_last`, `sampler`, `batch_sampler`, `num_workers`, `pin_memory` and `timeout`: as in DataLoader.
+
+    Args:
+        params: A mapping, an OmegaConf node, YAML text or the path of a YAML or JSON file. It is never changed.
+
+    Raises:
+        SamplerConfigError: For a bad spec or value, a batch too large for memory, or `drop_last` that leaves no batch.
+
+    >>> params = {"batch_size": 2, "num_examples": 3, "synthetic_inputs": {"x": {"shape": [1], "dtype": "int32"}}}
+    >>> [len(batch["x"]) for batch in SyntheticDataProcessor(params).create_dataloader()]
+    [2, 1]
     """
 
     def __init__(self, params: Any) -> None:
@@ -61,6 +76,7 @@ class SyntheticDataProcessor:
             raise SamplerConfigError(f"timeout={timeout} must be 0, or positive with num_workers of at least 1.")
 
     def create_dataloader(self) -> DataLoader[Any]:
+        """A new plain DataLoader over `dataset`."""
         generator = torch.Generator()
         if self._seed is None:
             generator.seed()
@@ -93,6 +109,9 @@ class SyntheticDataProcessor:
                 raise SamplerConfigError("shuffle=True can't shuffle endless data. Set num_examples or turn it off.")
             check_memory(f"Shuffling num_examples={examples}", _SHUFFLE_BYTES * examples, "Turn shuffle off.")
         return {"batch_size": size, "shuffle": shuffle, "sampler": given["sampler"], "drop_last": drop_last}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.dataset!r}, batch_size={self._options.get('batch_size')})"
 
 
 def _with_defaults(params: Any) -> dict[str, Any]:

@@ -27,7 +27,9 @@ EXTRAS = (*ORIGINALS, "group", "skip_steps", "skip_samples")  # Keywords that ev
 
 class DropIn(AssignableSizes):
     drop_last = True
+    """Whether an epoch leaves out the samples that don't fill its last step."""
     pad_samples_to_global_batch_size = False
+    """Whether, without `drop_last`, that step is filled with padding."""
 
     _settings = (*SIZES, "drop_last", "pad_samples_to_global_batch_size", "seed", "shuffle", "data_sharding")
     _rampup: BatchSchedule | None = None
@@ -215,13 +217,17 @@ class RandomDropIn(DropIn):
     """NVIDIA's shuffles. The order is made for the layout that the run began with, and then kept."""
 
     dataset: Any = None
+    """The dataset that the sampler was given, or None. If it is a RandomSeedDataset, each pass sets its epoch."""
     data_sharding = True
+    """Whether each rank shuffles a bucket of its own."""
     seed = 0
+    """The seed of epoch 0. Each later epoch adds 1."""
 
     _layout = "strided"
     _passes_start = Start.LAST_STEP
 
     last_batch_size = derived[int](lambda self: self.total_samples % self.micro_batch_times_data_parallel_size)
+    """The samples that don't fill a round: `total_samples % (micro_batch_size x data_parallel_size)`."""
 
     def _set_shuffle(self, seed: int, data_sharding: bool = True) -> None:
         self.seed, self.data_sharding = whole("seed", seed, -(2**63), 2**64 - 1), flag("data_sharding", data_sharding)

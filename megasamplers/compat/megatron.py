@@ -14,7 +14,15 @@ if TYPE_CHECKING:
 
 
 class MegatronPretrainingSampler(SequentialDropIn):
-    """Samples in order, each rank taking its run of every round."""
+    """`dataloader_type=single`: samples in order, each rank taking its run of every round.
+
+    Arguments and errors are as for `megasamplers.BaseMegatronSampler`. It also refuses a `consumed_samples` at or past
+    the end of the dataset.
+
+    >>> from megasamplers.compat import megatron_lm
+    >>> list(megatron_lm.MegatronPretrainingSampler(8, 0, 2, data_parallel_rank=1, data_parallel_size=2))
+    [[2, 3], [6, 7]]
+    """
 
     def __init__(
         self,
@@ -37,7 +45,14 @@ class MegatronPretrainingSampler(SequentialDropIn):
 
 
 class MegatronPretrainingRandomSampler(RandomDropIn):
-    """`dataloader_type=cyclic`: each rank shuffles its own bucket, or without `data_sharding` all share one shuffle."""
+    """`dataloader_type=cyclic`: each rank shuffles its own bucket, or without `data_sharding` all share one shuffle.
+
+    Arguments and errors are as for `megasamplers.MegatronVisionPretrainingRandomSampler`.
+
+    >>> from megasamplers.compat import megatron_lm
+    >>> list(megatron_lm.MegatronPretrainingRandomSampler(None, 8, 0, 2, 1, 2, data_sharding=True))
+    [[4, 5], [7, 6]]
+    """
 
     def __init__(
         self,

@@ -17,7 +17,34 @@ from megasamplers.sampling.plan import Plan
 
 
 class BaseMegatronSampler(SequentialDropIn):
-    """The base of the samplers that yield micro-batches. A subclass may bring its own `__iter__`."""
+    """The base of NeMo's samplers that yield micro-batches. A subclass may bring its own `__iter__`.
+
+    All samplers with NVIDIA's names take NVIDIA's arguments and give the same indices. They also have the members of
+    PretrainingSampler, and with saved state they resume on any number of ranks.
+
+    Args:
+        total_samples: The size of the dataset.
+        consumed_samples: Where to start, counted over all ranks.
+        micro_batch_size: The samples in one batch of one rank.
+        data_parallel_rank: With None, it comes from `group`, Megatron, the trainer's mesh or `torch.distributed`.
+        data_parallel_size: Likewise.
+        drop_last: Whether an epoch leaves out the samples that don't fill its last step.
+        global_batch_size: The samples of all ranks in a step. With None, one micro-batch for each rank.
+        rampup_batch_size: Megatron's `[start, increment, samples]`, which ends at `global_batch_size`.
+        pad_samples_to_global_batch_size: Without `drop_last`, fills the last step with padding.
+        **extras: `group`, `skip_steps` and `skip_samples`, as in PretrainingSampler. To resume from `consumed_samples`
+            alone with other sizes, give those that the run began with: `original_data_parallel_size`,
+            `original_micro_batch_size` and `original_global_batch_size`.
+
+    Raises:
+        SamplerConfigError: For a bad argument, sizes that don't divide, or a dataset too small for one step.
+
+    >>> class Backwards(BaseMegatronSampler):
+    ...     def __iter__(self):
+    ...         return (batch[::-1] for batch in super().__iter__())
+    >>> list(Backwards(4, 0, 2, data_parallel_rank=0, data_parallel_size=1))
+    [[1, 0], [3, 2]]
+    """
 
     def __init__(
         self,
@@ -58,6 +85,8 @@ class BaseMegatronSampler(SequentialDropIn):
 class MegatronPretrainingSampler(BaseMegatronSampler):
     """Samples in order, each rank taking its run of every round. Padding is -1, -2 and so on.
 
+    Arguments and errors are as for `BaseMegatronSampler`.
+
     >>> list(MegatronPretrainingSampler(10, 0, 2, data_parallel_rank=1, data_parallel_size=2))
     [[2, 3], [6, 7]]
     """
@@ -76,14 +105,26 @@ class MegatronPretrainingSampler(BaseMegatronSampler):
 
 
 class MegatronCorePretrainingSampler(MegatronPretrainingSampler):
-    """The same with None as padding, for which Megatron Core's GPTDataset masks the loss."""
+    """The sequential sampler with None as padding, for which Megatron Core's GPTDataset masks the loss.
+
+    Arguments and errors are as for `BaseMegatronSampler`.
+
+    >>> list(MegatronCorePretrainingSampler(3, 0, 2, 0, 1, False, 2, pad_samples_to_global_batch_size=True))
+    [[0, 1], [2, None]]
+    """
 
     def _get_padding_indices(self, pad_samples_num: int) -> Iterable[Any]:
         return [None] * pad_samples_num
 
 
 class MegatronPretrainingRandomSampler(RandomDropIn, BaseMegatronSampler):
-    """Each rank shuffles its own bucket of the dataset, anew in each epoch.
+    """Each rank shuffles its own bucket of the dataset, anew in each epoch. For a new run, prefer ShuffledOrder.
+
+    The order depends on the sizes that the run began with, so to change them, load saved state or give the
+    `original_*` sizes. It can't pad. The other arguments and the errors are as for `BaseMegatronSampler`.
+
+    Args:
+        seed: That of epoch 0. Each later epoch adds 1.
 
     >>> list(MegatronPretrainingRandomSampler(8, 0, 2, data_parallel_rank=1, data_parallel_size=2))
     [[4, 5], [7, 6]]
@@ -113,7 +154,14 @@ class MegatronPretrainingRandomSampler(RandomDropIn, BaseMegatronSampler):
 class MegatronVisionPretrainingRandomSampler(MegatronPretrainingRandomSampler):
     """The random sampler, or without `data_sharding` one shuffle of the whole dataset.
 
-    If `dataset` is a RandomSeedDataset, each pass sets its epoch.
+    The other arguments and the errors are as for `MegatronPretrainingRandomSampler`.
+
+    Args:
+        dataset: If it is a RandomSeedDataset, each pass sets its epoch.
+        data_sharding: Whether each rank shuffles a bucket of its own.
+
+    >>> list(MegatronVisionPretrainingRandomSampler(None, 4, 0, 2, 0, 1, data_sharding=False))
+    [[0, 1], [3, 2]]
     """
 
     def __init__(
@@ -141,7 +189,13 @@ class MegatronVisionPretrainingRandomSampler(MegatronPretrainingRandomSampler):
 
 
 class BaseMegatronBatchSampler(SequentialDropIn):
-    """The base of the samplers that yield a rank's share of each step. A subclass may bring its own `__iter__`."""
+    """The base of NeMo's samplers that yield a rank's whole share of each step, for the trainer to cut up.
+
+    A subclass may bring its own `__iter__`. Arguments and errors are as for `BaseMegatronSampler`.
+
+    >>> list(BaseMegatronBatchSampler(8, 0, 1, 4, data_parallel_rank=0, data_parallel_size=2, drop_last=True))
+    [[0, 2], [4, 6]]
+    """
 
     _layout = "strided"
     _whole_steps = True
@@ -167,7 +221,9 @@ class BaseMegatronBatchSampler(SequentialDropIn):
 
 
 class MegatronPretrainingBatchSampler(BaseMegatronBatchSampler):
-    """Samples in order, with the ranks taking turns. Padding is -1.
+    """A rank's whole share of each step, from the samples in order, with the ranks taking turns. Padding is -1.
+
+    Arguments and errors are as for `BaseMegatronSampler`.
 
     >>> list(MegatronPretrainingBatchSampler(8, 0, 1, 4, data_parallel_rank=1, data_parallel_size=2, drop_last=True))
     [[1, 3], [5, 7]]
@@ -175,7 +231,13 @@ class MegatronPretrainingBatchSampler(BaseMegatronBatchSampler):
 
 
 class MegatronPretrainingRandomBatchSampler(RandomDropIn, BaseMegatronBatchSampler):
-    """The random sampler's order, a step at a time. An epoch leaves out what doesn't fill a global batch."""
+    """The random sampler's order, a step at a time. An epoch leaves out what doesn't fill a global batch.
+
+    Arguments and errors are as for `MegatronPretrainingRandomSampler`.
+
+    >>> list(MegatronPretrainingRandomBatchSampler(8, 0, 2, 8, 1, 2, drop_last=True))
+    [[4, 5, 7, 6]]
+    """
 
     def __init__(
         self,
@@ -221,3 +283,4 @@ class MegatronPretrainingRandomBatchSampler(RandomDropIn, BaseMegatronBatchSampl
     last_batch_size = derived[int](
         lambda self: self.total_samples % self._final_original_size(self._planned().plan.layout)
     )
+    """The samples that don't fill a global batch of the size that the run began with."""

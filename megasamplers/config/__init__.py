@@ -17,10 +17,17 @@ __all__ = ["build_dataloader", "build_sampler"]
 
 
 def build_sampler(config: Any, total_samples: Any, **overrides: Any) -> Any:
-    """The sampler that `config` names. It is a DictConfig, a dict or a dataclass, and `overrides` win over it.
+    """The sampler that `config` names.
 
-    `total_samples` may also be the dataset itself, which gives a blend its sizes and a token budget its `lengths`.
-    DataLoader options are passed over, so that one config serves this function and `build_dataloader`.
+    Args:
+        config: A dict, a DictConfig or a dataclass, with `name` and that sampler's arguments. DataLoader options are
+            passed over, so that one config serves this function and `build_dataloader`.
+        total_samples: The size of the dataset, or None if the config says it. It may also be the dataset itself, which
+            gives a blend its sizes and a token budget its `lengths`.
+        **overrides: Keys that win over the config's.
+
+    Raises:
+        SamplerConfigError: For an unknown name or key, with a suggestion if one is near, or for a bad value.
 
     >>> list(build_sampler({"name": "sequential", "micro_batch_size": 2}, 5))
     [[0, 1], [2, 3]]
@@ -32,7 +39,18 @@ def build_sampler(config: Any, total_samples: Any, **overrides: Any) -> Any:
 def build_dataloader(dataset: Any, config: Any, **overrides: Any) -> ResumableLoader:
     """A ResumableLoader over `dataset`, with the sampler and the DataLoader options that `config` gives.
 
-    With `name: corpus` and a `data_path`, `dataset` is None: the config describes the data too.
+    Args:
+        dataset: Anything that can be indexed. With `name: corpus` and a `data_path` it is None: the config describes
+            the data too. Otherwise None gives None under Megatron, for the ranks that read no data.
+        config: As for `build_sampler`, and with options such as `num_workers` and `pin_memory`.
+        **overrides: Keys that win over the config's. Give `collate_fn` and other functions here.
+
+    Raises:
+        SamplerConfigError: For an unknown name or key, a bad value, or a dataset that can't be indexed.
+
+    >>> loader = build_dataloader(range(5), {"name": "sequential", "micro_batch_size": 2})
+    >>> [batch.tolist() for batch in loader]
+    [[0, 1], [2, 3]]
     """
     from megasamplers.loading.calculator import megatron_is_live
     from megasamplers.loading.loader import ResumableLoader

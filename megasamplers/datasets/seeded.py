@@ -27,10 +27,25 @@ fetching: ContextVar[Fetch | None] = ContextVar("fetching", default=None)
 
 
 class RandomSeedDataset(Dataset[Any]):
-    """Seeds torch, NumPy and `random` with `index + seed + 32768 x epoch` for each item, and then restores them.
+    """Makes random augmentation resume: an item's random numbers depend only on its index and its epoch.
 
-    Under a ResumableLoader the epoch is the sample's own: in a blend, its source's. Otherwise it is the last one given
-    to `set_epoch`, which persistent workers see too.
+    It seeds torch, NumPy and `random` with `index + seed + 32768 x epoch` for each item, and then restores them. Under
+    a ResumableLoader the epoch is the sample's own: in a blend, its source's. Otherwise it is the last one given to
+    `set_epoch`, which persistent workers see too.
+
+    Args:
+        dataset: Anything that can be indexed.
+        seed: Kept as `base_seed`.
+
+    Raises:
+        SamplerConfigError: Unless the seed is a whole number from 0 to 2^63 - 1.
+
+    >>> class Noise:
+    ...     def __getitem__(self, index):
+    ...         return random.random()
+    >>> noise = RandomSeedDataset(Noise())
+    >>> noise[3] == noise[3] != noise[4]
+    True
     """
 
     _epoch_stride = 32768
@@ -43,6 +58,7 @@ class RandomSeedDataset(Dataset[Any]):
 
     @property
     def epoch(self) -> int:
+        """The last one given to `set_epoch`, or 0."""
         return int(self._shared[0])
 
     @property
@@ -58,6 +74,7 @@ class RandomSeedDataset(Dataset[Any]):
         self._shared[1], self._shared[2] = 1, whole("curr_seed", seed, 0, 2**63 - 1)
 
     def set_epoch(self, epoch: int) -> None:
+        """Sets the epoch for reads that don't come from a ResumableLoader."""
         self._shared[0], self._shared[1] = whole("epoch", epoch), 0
 
     def __len__(self) -> int:
@@ -71,9 +88,21 @@ class RandomSeedDataset(Dataset[Any]):
         vars(self).update(state)
         self._shared.share_memory_()  # A plain pickle or copy gets private memory, which its workers wouldn't see.
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({type(self.dataset).__name__}, seed={self.base_seed}, epoch={self.epoch})"
+
 
 class MegatronRandomSeedDataset(RandomSeedDataset):
-    """Megatron-LM's and Bridge's form, which seeds with `index + seed + epoch`."""
+    """Megatron-LM's and Bridge's form, which seeds with `index + seed + epoch`.
+
+    Arguments and errors are as for `megasamplers.RandomSeedDataset`.
+
+    >>> from megasamplers.compat import megatron_lm
+    >>> dataset = megatron_lm.RandomSeedDataset(range(8), seed=100)
+    >>> dataset.set_epoch(2)
+    >>> dataset.curr_seed
+    102
+    """
 
     _epoch_stride = 1
 

@@ -17,13 +17,17 @@ __all__ = ["SyntheticDataset"]
 
 
 class SyntheticDataset(Dataset[Any]):
-    """Samples with the structure of `spec`. Sample i depends only on `seed` and i, and no global RNG is touched.
+    """Made-up samples with the structure of `spec`. Sample i depends only on `seed` and i. No global RNG is touched.
 
-    `spec` is nested dicts and lists whose leaves are `{shape, dtype}` (zeros) or `{tensor_factory, args}`. It may
-    also be an OmegaConf node, YAML text, or the path of a YAML or JSON file.
+    Args:
+        spec: Nested dicts and lists whose leaves are `{shape, dtype}` (zeros) or `{tensor_factory, args}`. It may also
+            be an OmegaConf node, YAML text, or the path of a YAML or JSON file.
+        num_examples: With None the dataset is endless. Its `len()` is then 2^62, so that samplers and DataLoader treat
+            it like any other, and workers share out its indices instead of each repeating the stream.
+        seed: Chooses the random values.
 
-    With `num_examples=None` the dataset is endless. Its `len()` is then 2^62, so that samplers and DataLoader treat
-    it like any other, and workers share out its indices instead of each repeating the stream.
+    Raises:
+        SamplerConfigError: For a bad spec, with the path of the leaf, or a sample that is too large for memory.
 
     >>> SyntheticDataset({"mask": {"shape": [2], "dtype": "bool"}})[10**15]
     {'mask': tensor([False, False])}
@@ -56,3 +60,7 @@ class SyntheticDataset(Dataset[Any]):
         block, offset = divmod(index, 2**32)
         start = hashlib.blake2b(ascii((self.seed, leaf.path, block)).encode(), digest_size=4).digest()
         return leaf.make((int.from_bytes(start, "little") + offset) % 2**32)
+
+    def __repr__(self) -> str:
+        count = f"{self.num_examples:,}" if self.num_examples else "endless"
+        return f"{type(self).__name__}({count} samples of {self.bytes_per_sample:,} bytes, seed={self.seed})"

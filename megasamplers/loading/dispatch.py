@@ -41,17 +41,35 @@ class _Message(NamedTuple):
 
 
 class DispatchLoader:
-    """Reads `loader` on the first rank of `group` and sends each rank its share. Other ranks may pass None.
-
-    Each rank gets one of the loader's batches in turn; with `split_batches`, a slice of every batch; with `replicate`,
-    all of every batch. A last round that leaves a rank without data is filled with repeated rows, or with `drop_last`
-    dropped. `group` defaults to Megatron's data-parallel group if there is one, and else to the world.
+    """Reads `loader` on the first rank of `group`, and sends each rank its share: by default, a batch in turn.
 
     Construction, iteration, `set_epoch` and `load_state_dict` are collective: all ranks of the group make the same
     calls, and an error on the reader is raised on all. `len()` and `state_dict()` are local and equal on all ranks.
 
-    While the caller holds a pass's last batch, `end_of_dataloader` is true and `remainder` is the number of real rows
-    in that round over all ranks; otherwise it is -1. `real_rows` counts this rank's rows that aren't filler.
+    Args:
+        loader: Any iterable of batches. Ranks other than the first may pass None.
+        group: A process group or a DeviceMesh. By default Megatron's data-parallel group, or else the world.
+        split_batches: Each rank gets a slice of every batch.
+        replicate: Each rank gets all of every batch, as tensor-parallel peers need.
+        drop_last: Drops a last round that would leave a rank without data, which is otherwise filled with repeated
+            rows. By default, as the loader's own says.
+        skip_batches: Reads and discards this many rounds, in the first pass only. A round gives each rank a batch.
+        slice_fn: Cuts out a share, on the reader: `slice_fn(batch, rows: slice, process_index=, num_processes=)`.
+        device: Where tensors arrive. "cuda" is the current GPU. With None, on the CPU, or in a lone process untouched.
+        non_blocking: For the copy to that device.
+        sharded: Says that the loader holds one share of the data, and that other groups read the others.
+
+    Attributes:
+        end_of_dataloader: Whether the batch that the caller holds is the last of the pass.
+        remainder: In the last round, the real rows of all ranks together. Otherwise -1.
+        real_rows: This rank's rows that aren't filler.
+
+    Raises:
+        SamplerConfigError: For a bad argument, a missing process group, or a loader that is already split by rank.
+
+    >>> loader = DispatchLoader([[0, 1], [2]])
+    >>> [(batch, loader.end_of_dataloader) for batch in loader]
+    [([0, 1], False), ([2], True)]
     """
 
     def __init__(
@@ -188,6 +206,10 @@ class DispatchLoader:
         else:
             shares = deal(batches, self._size, filler, self._slice_fn, self._recut)
         return [_Message(status, share, last, sum(map(count_rows, batches)) if last else -1) for share in shares]
+
+    def __repr__(self) -> str:
+        place = f"epoch={self.epoch}, {self._status.position.batches} batches delivered"
+        return f"{type(self).__name__}({'reading for' if self._reads else 'one of'} {self._size} ranks, {place})"
 
 
 def _with_saved(status: _Status, saved: bytes | None) -> _Status:

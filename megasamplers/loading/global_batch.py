@@ -18,16 +18,25 @@ from megasamplers.ranks import data_parallel_group
 
 @dataclass(frozen=True, eq=False)
 class GlobalBatch:
-    """What this rank trains on in one step. Iterating it gives the micro-batches."""
+    """What this rank trains on in one step, as `global_batches()` yields it. `iter` and `next` give the micro-batches.
+
+    Attributes:
+        micro_batches: This rank's, in order.
+        step: Its number in the whole run, from 1.
+        consumed_samples: The count over all ranks, with this step included.
+        is_padding: For each row of each micro-batch, whether it is padding.
+        data_parallel_size: The ranks that share the step.
+    """
 
     micro_batches: list[Any]
-    step: int  # From 1.
-    consumed_samples: int  # With this step included.
-    is_padding: list[list[bool]]  # For each row of each micro-batch.
+    step: int
+    consumed_samples: int
+    is_padding: list[list[bool]]
     data_parallel_size: int = 1
 
     @property
     def num_microbatches(self) -> int:
+        """How many there are on this rank: the gradient accumulation of this step."""
         return len(self.micro_batches)
 
     def __len__(self) -> int:
@@ -47,6 +56,9 @@ class GlobalBatch:
 
         Args:
             group: The data-parallel process group or DeviceMesh, if the sampler was given one.
+
+        Raises:
+            SamplerConfigError: If the batches have neither key, or the group's size is not the sampler's.
         """
         count = sum(map(_loss_tokens, self.micro_batches))
         if self.data_parallel_size == 1:
@@ -64,6 +76,9 @@ class GlobalBatch:
     def iterators(self, model_chunks: int) -> list[Iterator[Any]]:
         """One iterator for each model chunk, as Megatron's interleaved pipeline wants them."""
         return [iter(self) for _ in range(whole("model_chunks", model_chunks, 1, 2**16))]
+
+    def __repr__(self) -> str:
+        return f"GlobalBatch(step={self.step}, {len(self)} micro-batches, consumed_samples={self.consumed_samples})"
 
 
 def _loss_tokens(batch: Any) -> int:

@@ -42,10 +42,25 @@ class ResumableLoader(DataLoader[Any]):
     The sampler moves only when a batch is delivered, however far the workers have read ahead, so the loader and its
     sampler have one position and one state. Padding rows are real samples with no loss; `is_padding`
     marks them, as a key of dict batches and as an attribute that describes the latest batch.
+
+    Args:
+        dataset: Anything that can be indexed. If it has `get_in_epoch(index, epoch)`, that is used.
+        batch_sampler: One of this package's samplers.
+        **dataloader_kwargs: DataLoader's options, apart from those that choose the samples or their order.
+
+    Raises:
+        SamplerConfigError: For another kind of sampler, a dataset that is shorter than the sampler says, or a last
+            batch that would leave a rank empty.
+
+    >>> sampler = PretrainingSampler(SequentialOrder(6), micro_batch_size=2)
+    >>> loader = ResumableLoader("abcdef", sampler)
+    >>> next(iter(loader)), loader.state_dict()["consumed_samples"]
+    (['a', 'b'], 2)
     """
 
     batch_sampler: Any
-    check_calculator = True  # Whether global_batches() must agree with a live Megatron micro-batch calculator.
+    check_calculator = True
+    """Whether `global_batches()` raises if a live Megatron micro-batch calculator has other sizes."""
 
     def __init__(self, dataset: Any, batch_sampler: Any, **dataloader_kwargs: Any) -> None:
         batch_sampler = frameworks.unwrapped(batch_sampler)
@@ -89,6 +104,15 @@ class ResumableLoader(DataLoader[Any]):
         return frameworks.shaped_as_saved(self.batch_sampler.state_dict())
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Goes on from `state`, on any number of ranks, or raises and changes nothing.
+
+        Args:
+            state: What `state_dict()` gave.
+            strict: With False, only its position is taken.
+
+        Raises:
+            StateMismatchError: If it is damaged, too new, or from another order, seed or dataset.
+        """
         self.batch_sampler.load_state_dict(state, strict)
 
     def __len__(self) -> int:

@@ -22,7 +22,8 @@ class Order(abc.ABC):
     """An endless, immutable stream of sample indices, epoch after epoch. Its output never changes between releases.
 
     To write one, set `total_samples`, keep each argument of the constructor as an attribute of the same name, and
-    define `indices_at`. Saved state holds the class's name and those arguments, and loads into an equal order.
+    define `indices_at`. Saved state holds the class's name and those arguments, and loads into an equal order. The
+    other hooks are optional. For epochs of another length, define `epoch_at` and `epoch_start`.
 
     >>> class ReversedOrder(Order):
     ...     def __init__(self, total_samples):
@@ -34,12 +35,17 @@ class Order(abc.ABC):
     [2, 1, 0, 2, 1]
     """
 
-    kind: ClassVar[str]  # Its name in saved state.
-    arguments: ClassVar[tuple[str, ...]]  # The attributes that define it, named as its constructor takes them.
-    strided = False  # Whether ranks take turns sample by sample, unless the sampler is told otherwise.
-    pads = False  # Whether some positions hold padding.
+    kind: ClassVar[str]
+    """Its name in saved state. By default, the class's. Set it, and `arguments`, in a subclass of one of our orders."""
+    arguments: ClassVar[tuple[str, ...]]
+    """The attributes that define it and that state holds, named as its constructor takes them."""
+    strided = False
+    """Whether ranks take turns sample by sample, unless the sampler is given another `layout`."""
+    pads = False
+    """Whether some positions hold padding, as negative indices. PretrainingSampler refuses such an order."""
 
     total_samples: int
+    """The size of the dataset."""
     _epoch_size = 0  # If an epoch has another number of positions than total_samples.
     _named_by_default = False
 
@@ -57,18 +63,30 @@ class Order(abc.ABC):
             cls.arguments = tuple(dict.fromkeys(["total_samples", *named[1:]]))
 
     def take(self, positions: range | Sequence[int] | np.ndarray) -> np.ndarray:
-        """The sample indices at `positions`, as int64 in the same shape. Padding is negative."""
+        """The sample indices at `positions`, as int64 in the same shape. Padding is negative.
+
+        Args:
+            positions: A range, or a list or array of integers from 0 to 2^62.
+        """
         array = _checked_positions(positions)
         return self.indices_at(array.ravel()).reshape(array.shape) if array.size else np.empty(array.shape, np.int64)
 
     def locate(self, index: int, epoch: int = 0) -> int | None:
-        """The position at which `epoch` uses sample `index`, or None if it leaves that sample out."""
+        """The position at which `epoch` uses sample `index`, or None if it leaves that sample out.
+
+        >>> SequentialOrder(10).locate(3, epoch=2)
+        23
+        """
         index, epoch = whole("index", index), whole("epoch", epoch)
         position = self.position_of(index, epoch) if index < self.total_samples else None
         return position if position is None or position <= MAX_SAMPLES else None
 
     def skipping(self, ranges: Iterable[Sequence[int]]) -> Order:
-        """This order with the positions in each half-open `(start, stop)` cut out. What follows a cut moves up."""
+        """This order with the positions in each half-open `(start, stop)` cut out. What follows a cut moves up.
+
+        >>> SequentialOrder(10).skipping([(2, 4)]).take(range(4)).tolist()
+        [0, 1, 4, 5]
+        """
         from megasamplers.orders.skipping import SkippingOrder
 
         order = SkippingOrder(self, ranges)
@@ -84,10 +102,14 @@ class Order(abc.ABC):
 
     @abc.abstractmethod
     def indices_at(self, positions: np.ndarray) -> np.ndarray:
-        """`take` for a flat, checked, non-empty int64 array, which it must neither change nor return."""
+        """The hook behind `take`, which must be pure: every rank and every restart calls it for itself.
+
+        Args:
+            positions: A flat, checked, non-empty int64 array, which it must neither change nor return.
+        """
 
     def sample_epochs(self, positions: np.ndarray) -> np.ndarray:
-        """For such an array, the epoch in which each position's sample is used. In a blend, that of its source."""
+        """For an array as `indices_at` takes, the epoch in which each sample is used. In a blend, its source's."""
         first = self.epoch_at(int(positions.min()))
         if first == self.epoch_at(int(positions.max())):
             return np.full(len(positions), first)
@@ -99,7 +121,11 @@ class Order(abc.ABC):
         return self.epoch_start(epoch) + int(found[0]) if len(found) else None
 
     def continuing(self, saved: Order, position: int) -> Order:
-        """The order that has the past of `saved` up to `position`, and this one's future. Raises if there is none."""
+        """The order to go on with after a load: it has the past of `saved` up to `position`, and this one's future.
+
+        Raises:
+            StateMismatchError: If there is none. By default, if any of `arguments` differs.
+        """
         require_same(saved, self, *self.arguments)
         return self
 

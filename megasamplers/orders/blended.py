@@ -23,9 +23,17 @@ _MAX_NESTING = 16  # Keeps the state within its limit of 64 levels.
 class BlendedOrder(Order):
     """Draws from each order in proportion to its weight. Indices count through the sources as in a ConcatDataset.
 
-    A source that runs out goes on to its own next epoch. `changes` maps a position to the weights that hold from there
-    on, and every source continues where it was. An epoch of the blend, which sets the length of a pass, is as many
-    positions as the sources have samples. `names` label the sources in reports and in saved state.
+    A source that runs out goes on to its own next epoch. An epoch of the blend, which sets the length of one loop over
+    a sampler, is as many positions as the sources have samples.
+
+    Args:
+        orders: One for each source.
+        weights: One for each source. They are kept as whole numbers in lowest terms, so 0.1 : 0.3 is 1 : 3.
+        changes: Maps a position to the weights that hold from there on. Every source goes on where it was.
+        names: Label the sources in reports and in saved state.
+
+    Raises:
+        SamplerConfigError: If the lists differ in length, a weight is negative, or all are 0.
 
     >>> BlendedOrder([SequentialOrder(10), SequentialOrder(2)], [1, 1]).take(range(8)).tolist()
     [0, 10, 1, 11, 2, 10, 3, 11]
@@ -85,6 +93,7 @@ class BlendedOrder(Order):
         return self._mix.counts(position)
 
     def source_of(self, index: int) -> int:
+        """The number, from 0, of the source that holds sample `index`."""
         return bisect_right(self.offsets, index) - 1
 
     def indices_at(self, positions: np.ndarray) -> np.ndarray:

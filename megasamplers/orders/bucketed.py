@@ -62,7 +62,13 @@ class _TorchOrder(Order):
 class BucketedOrder(_TorchOrder):
     """NVIDIA's sharded order: equal buckets take turns, all shuffled by `torch.randperm` with `seed + epoch`.
 
-    Samples that don't fill a bucket are never used.
+    Args:
+        total_samples: The size of the dataset. Samples that don't fill a bucket are never used.
+        num_buckets: The data-parallel size that the run began with.
+        seed: That of epoch 0.
+
+    Raises:
+        SamplerConfigError: For a bad argument, or a bucket of more than 2^32 - 1 samples.
 
     >>> BucketedOrder(8, num_buckets=2).take(range(8)).tolist()
     [0, 4, 1, 5, 3, 7, 2, 6]
@@ -77,6 +83,13 @@ class BucketedOrder(_TorchOrder):
 
 class RandpermOrder(_TorchOrder):
     """NVIDIA's unsharded order: `torch.randperm(total_samples)` with `seed + epoch`.
+
+    Args:
+        total_samples: The size of the dataset. The permutation takes memory in proportion.
+        seed: That of epoch 0.
+
+    Raises:
+        SamplerConfigError: For a bad argument, or more than 2^32 - 1 samples.
 
     >>> RandpermOrder(4).take(range(8)).tolist()
     [0, 1, 3, 2, 1, 3, 2, 0]

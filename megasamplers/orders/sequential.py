@@ -9,7 +9,13 @@ from megasamplers.orders.base import Order, require_same
 
 
 class SequentialOrder(Order):
-    """0, 1, 2 and so on, and then from 0 again.
+    """0, 1, 2 and so on, and then from 0 again. The dataset may grow at a restart in the first epoch.
+
+    Args:
+        total_samples: The size of the dataset.
+
+    Raises:
+        SamplerConfigError: Unless that is a whole number from 1 to 2^62.
 
     >>> SequentialOrder(3).take(range(7)).tolist()
     [0, 1, 2, 0, 1, 2, 0]

@@ -12,10 +12,16 @@ _PIECE = 2**15  # Positions worked on at once: few enough for the temporaries to
 
 
 class ShuffledOrder(Order):
-    """Every sample once an epoch, in a keyed permutation that takes constant memory and ignores the layout.
+    """Every sample once an epoch, shuffled anew in each. It takes constant memory and ignores the number of ranks.
 
-    With `block_size`, runs of that many neighbours stay together: the blocks are shuffled, and so is the inside of
-    each. That keeps reads local, at the price of batches drawn from few blocks.
+    Args:
+        total_samples: The size of the dataset, up to 2^62.
+        seed: Chooses the shuffles.
+        block_size: Runs of this many neighbours stay together: the blocks are shuffled, and so is the inside of each.
+            That keeps reads local, at the price of batches drawn from few blocks.
+
+    Raises:
+        SamplerConfigError: If an argument is not a whole number in its range.
 
     >>> ShuffledOrder(5, seed=1).take(range(10)).tolist()
     [2, 4, 1, 0, 3, 4, 2, 3, 0, 1]

@@ -140,11 +140,19 @@ class Sampler:
         cursor.data, cursor.has_dataset = identity, True
 
     def state_dict(self) -> dict[str, Any]:
-        """The last complete step, and what it takes to go on from there on any layout. Equal on all ranks."""
+        """The place after the last complete step, made of JSON types. It is equal on all ranks, and loads on any."""
         return self._planned().state()
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
-        """Goes on from `state`, or raises and changes nothing. With `strict=False`, takes its position alone."""
+        """Goes on from `state`, or raises and changes nothing. The ranks and the batch sizes may have changed.
+
+        Args:
+            state: What `state_dict()` gave.
+            strict: With False, only its position is taken.
+
+        Raises:
+            StateMismatchError: If it is damaged, too new, or from another order, seed or dataset.
+        """
         count, cursor = read_count(state), self._planned()
         past = read_plan(state, cursor.plan.order) if flag("strict", strict) else None
         past = cursor.check_data(past, count)
@@ -153,6 +161,8 @@ class Sampler:
     def __repr__(self) -> str:
         plan = self._cursor.plan
         known = f"{plan.order}, rank {self._ranks.rank} of {self._ranks.size}" if plan else "ranks not known yet"
+        if plan and (size := getattr(self, "micro_batch_size", None)):
+            known += f", micro_batch_size={size}, global_batch_size={plan.steps.size_at(self._cursor.count)}"
         return f"{type(self).__name__}({known}, consumed_samples={self._cursor.count})"
 
     def __getstate__(self) -> dict[str, Any]:

@@ -17,8 +17,16 @@ _SUFFIXES = {"K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 
 
 class BatchSchedule:
-    """Global batch sizes, as `(threshold, size)` pairs. A step takes the size of the last threshold that
-    `consumed_samples` has reached when the step begins, as in Megatron's micro-batch calculator.
+    """The global batch size over a run. Give it to a sampler as `global_batch_size`.
+
+    A step takes the size of the last threshold that `consumed_samples` has reached when the step begins, as in
+    Megatron's micro-batch calculator.
+
+    Args:
+        thresholds: `(consumed_samples, size)` pairs.
+
+    Raises:
+        SamplerConfigError: If there is no size for 0, or two for one threshold.
 
     >>> schedule = BatchSchedule.parse("0:4 10:8")
     >>> [schedule.consumed_after(steps) for steps in range(6)]
@@ -39,11 +47,19 @@ class BatchSchedule:
 
     @classmethod
     def constant(cls, size: int) -> BatchSchedule:
+        """One size for the whole run."""
         return cls([(0, size)])
 
     @classmethod
     def rampup(cls, start: int, increment: int, samples: int, final: int) -> BatchSchedule:
-        """Megatron's `rampup_batch_size`: from `start` to `final` in equal increments, spread over `samples`."""
+        """Megatron's `rampup_batch_size`: from `start` to `final` in equal increments, spread over `samples`.
+
+        Raises:
+            SamplerConfigError: Unless `final - start` is a multiple of `increment`, and not negative.
+
+        >>> BatchSchedule.rampup(start=4, increment=4, samples=100, final=12)
+        BatchSchedule([(0, 4), (50, 8), (100, 12)])
+        """
         start, increment = _size("rampup start", start), _size("rampup increment", increment)
         samples, final = whole("rampup samples", samples), _size("global_batch_size", final)
         if final < start or (final - start) % increment:
@@ -61,7 +77,15 @@ class BatchSchedule:
 
     @classmethod
     def parse(cls, text: str, seq_length: int | None = None) -> BatchSchedule:
-        """Megatron's `step_batch_size_schedule`, such as "0:768 250B:1536". In tokens, given `seq_length`."""
+        """Megatron's `step_batch_size_schedule`.
+
+        Args:
+            text: THRESHOLD:SIZE entries, such as "0:768 250B:1536". Numbers may end in K, M, B or T.
+            seq_length: If it is given, the thresholds are tokens. Otherwise they are samples.
+
+        Raises:
+            SamplerConfigError: For text of another form.
+        """
         seq_length = optional_whole("seq_length", seq_length, 1)
         if not isinstance(text, str) or len(text) > MAX_BYTES or not 0 < text.count(":") <= _MAX_STAGES:
             raise SamplerConfigError(
@@ -81,6 +105,7 @@ class BatchSchedule:
         return self.thresholds[bisect_right(self.thresholds, count, key=lambda pair: pair[0]) - 1][1]
 
     def consumed_after(self, steps: int) -> int:
+        """`consumed_samples` after that many steps."""
         return self.steps.after(whole("steps", steps))
 
     def steps_in(self, consumed_samples: int) -> int:

@@ -51,7 +51,8 @@ class ChunkedDataset(Dataset[dict[str, torch.Tensor]]):
     (2, [4, 5, 6], [5, 6, 7], [(0, 0, 3), (1, 0, 1)])
     """
 
-    collate_fn = None  # torch's own will do.
+    collate_fn = None
+    """None, because torch's own will do."""
 
     def __init__(
         self,

@@ -103,6 +103,9 @@ class Corpus(Dataset[Any]):
             packing: "chunk" for ChunkedDatasets, or "best_fit" for PackedDatasets.
             weights: By name or label. They override those in `data_path`.
             **row_options: Further arguments for those datasets.
+
+        Raises:
+            SamplerConfigError: For an unknown option, a `data_path` that can't be read, or a missing or damaged file.
         """
         part, rows = part_named(part), _PACKINGS[choice("packing", packing, _PACKINGS)]
         known = [*inspect.signature(rows).parameters][2:]
@@ -144,7 +147,13 @@ class Corpus(Dataset[Any]):
         return corpus
 
     def weights_from(self, given: Any, key: str = "weights", others: float | None = None) -> np.ndarray:
-        """A weight for each source, from a mapping by name or label. The rest get `others`, or keep their own."""
+        """A weight for each source, in the order of the sources.
+
+        Args:
+            given: Weights by name or label.
+            key: What an error calls that mapping.
+            others: The weight of the sources that it leaves out. With None they keep their own.
+        """
         if not isinstance(given, Mapping):
             raise SamplerConfigError(f"{key}={shown(given)} must map names to weights, like {{{self.names[0]}: 0.5}}.")
         own = np.array(self.sizes if self.weights is None else list(self.weights.values()), np.float64)

@@ -50,6 +50,7 @@ class IndexedDocuments:
 
     @property
     def lengths(self) -> np.ndarray:
+        """The tokens in each document."""
         return self.store.lengths()
 
     def __len__(self) -> int:

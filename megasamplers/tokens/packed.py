@@ -32,7 +32,8 @@ class PackedDataset(Dataset[dict[str, Any]]):
     end as one row, in which neither attention nor a label crosses from one document to the next.
 
     Args:
-        documents: As for ChunkedDataset. A document's `labels` of -100 and its `loss_mask` are kept.
+        documents: As for ChunkedDataset. A document's prompt mask is kept: `labels` of -100, or zeros in `loss_mask`,
+            `completion_mask` or `assistant_masks`.
         max_length: The most tokens in a row.
         lengths: Each document's length, for documents that would otherwise have to be read to find it.
         seed: Chooses which documents of equal length go where.
@@ -51,6 +52,7 @@ class PackedDataset(Dataset[dict[str, Any]]):
     """
 
     collate_fn = staticmethod(collate_packed)
+    """Lays a micro-batch end to end as one row of shape `(1, tokens)`. A ResumableLoader uses it by itself."""
 
     def __init__(
         self,

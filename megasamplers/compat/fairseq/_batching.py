@@ -25,9 +25,18 @@ def batch_by_size(
     max_sentences: int | None = None,
     required_batch_size_multiple: int = 1,
 ) -> list[np.ndarray]:
-    """Cuts `indices`, in their order, into the batches that fairseq 0.12.2 makes. A limit of None or below 1 is off.
+    """Cuts `indices` into the batches that fairseq 0.12.2 makes. Its `fixed_shapes` is not offered.
 
-    `num_tokens_vec[i]` is the length of sample `indices[i]`. Without it, `num_tokens_fn(index)` is asked.
+    Args:
+        indices: The samples, in the order in which they are cut.
+        num_tokens_fn: Gives a sample's length. Unlike fairseq, this may call it in ascending order, which is faster.
+        num_tokens_vec: The lengths, in the order of `indices`. If it is given, it replaces the function.
+        max_tokens: The limit on a batch's size times its longest length.
+        max_sentences: The limit on a batch's size. Either limit is off if it is None or below 1.
+        required_batch_size_multiple: Larger batches are rounded down to a multiple. The short last batch is kept.
+
+    Raises:
+        SamplerConfigError: For a bad argument, or a sample that is longer than `max_tokens`.
 
     >>> [batch.tolist() for batch in batch_by_size(range(6), [2, 2, 3, 3, 5, 5].__getitem__, max_tokens=10)]
     [[0, 1, 2], [3, 4], [5]]

@@ -41,9 +41,27 @@ def build_dataloader(
 ) -> ResumableLoader:
     """Cuts `dataset.ordered_indices()` into batches, shuffles those in each epoch, and deals them whole to the ranks.
 
-    The limits are per rank. With `batch_by_size=False`, batches have `max_sentences` samples. The dataset's
-    `num_tokens`, `collater` and `num_workers` are used. Passes, `evaluation` and `batches_per_step` are as in
-    TokenBudgetSampler.
+    The other arguments are as for `TokenBudgetSampler`. Pass `evaluation=True` for validation and test sets.
+
+    Args:
+        dataset: Has `ordered_indices()`, and for `max_tokens` also `num_tokens(index)`. Any `collater` and
+            `num_workers` are used.
+        shuffle: Whether each epoch reorders the batches.
+        required_batch_size_multiple: Larger batches are rounded down to a multiple. -1 means 1.
+        batch_by_size: With False, batches have `max_sentences` samples.
+        seed: For the shuffle, and for the global generators during `ordered_indices()`.
+        **dataloader_kwargs: DataLoader's options.
+
+    Raises:
+        SamplerConfigError: If nothing limits a batch, a sample is too long, the dataset lacks a method, or
+            `ordered_indices()` chooses other samples on each call.
+
+    >>> from megasamplers.compat import fairseq
+    >>> class Words(list):
+    ...     def ordered_indices(self):
+    ...         return [2, 0, 1]
+    >>> list(fairseq.build_dataloader(Words("abc"), shuffle=False, max_sentences=2))
+    [['c', 'a'], ['b']]
     """
     from megasamplers.loading.loader import ResumableLoader
 

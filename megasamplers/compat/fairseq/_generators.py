@@ -21,7 +21,18 @@ _ENDLESS = 819_200_000  # fairseq needs a length. This is torchscale's.
 class BaseBatchGen(Iterator[Any]):
     """torchscale's base class: one endless epoch over the checkpointable iterator that `_build_iter` puts in `_iter`.
 
-    A subclass's constructor calls `super().__init__()`, and then `_build_iter()`.
+    A subclass's constructor calls `super().__init__()`, and then `_build_iter()`. It is then both an
+    infinibatch iterator and a fairseq epoch iterator, and loads the checkpoints of torchscale's class.
+
+    >>> class Numbers(BaseBatchGen):
+    ...     def __init__(self):
+    ...         super().__init__()
+    ...         self._build_iter()
+    ...
+    ...     def _build_iter(self):
+    ...         self._iter = LoaderBatchGen(build_dataloader(range(4), {"name": "sequential", "micro_batch_size": 2}))
+    >>> next(Numbers().next_epoch_itr()).tolist()
+    [0, 1]
     """
 
     _iter: Any = None
@@ -40,6 +51,7 @@ class BaseBatchGen(Iterator[Any]):
 
     @property
     def iterator(self) -> Any:
+        """What `_build_iter` made. Before that, it raises NotImplementedError."""
         if self._iter is None:
             raise NotImplementedError(f"{type(self).__name__} is used before it is built. Call _build_iter() first.")
         return self._iter
@@ -53,6 +65,7 @@ class BaseBatchGen(Iterator[Any]):
         return next(self.iterator)
 
     def getstate(self) -> Any:
+        """The iterator's place, for `setstate`."""
         return self.iterator.getstate()
 
     def setstate(self, value: Any) -> None:
@@ -60,6 +73,7 @@ class BaseBatchGen(Iterator[Any]):
         self.iterator.setstate(value)
 
     def close(self) -> None:
+        """Closes the iterator, which stops its workers."""
         self.iterator.close()
 
     # fairseq's epoch iterator
@@ -69,14 +83,17 @@ class BaseBatchGen(Iterator[Any]):
 
     @property
     def first_batch(self) -> Any:
-        return "DUMMY"  # Tells fairseq to take the first real batch.
+        """The text "DUMMY", which tells fairseq to take the first real batch."""
+        return "DUMMY"
 
     def next_epoch_itr(
         self, shuffle: bool = True, fix_batches_to_gpus: bool = False, set_dataset_epoch: bool = True
     ) -> BaseBatchGen:
+        """This object itself. The arguments are fairseq's, and have no effect."""
         return self
 
     def end_of_epoch(self) -> bool:
+        """False, because the one epoch never ends."""
         return False
 
     def state_dict(self) -> Any:
@@ -85,7 +102,11 @@ class BaseBatchGen(Iterator[Any]):
         return {"epoch": self.epoch, **state} if state and isinstance(state, dict) else state
 
     def load_state_dict(self, state_dict: Any) -> None:
+        """`setstate`, under fairseq's name."""
         self.setstate(state_dict)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({'not built yet' if self._iter is None else type(self._iter).__name__})"
 
 
 with contextlib.suppress(ImportError):
@@ -98,6 +119,17 @@ class LoaderBatchGen(BaseBatchGen):
     """The batches of a ResumableLoader or a DispatchLoader, pass after pass. An evaluation loader gives one pass.
 
     Its state is exact after any batch, made of JSON types if the loader's is, and equal on all ranks.
+
+    Args:
+        loader: A ResumableLoader or a DispatchLoader.
+
+    Raises:
+        SamplerConfigError: For any other loader.
+        StateMismatchError: From a load, also if the state is from inside a step, where no batch ends now.
+
+    >>> batches = LoaderBatchGen(build_dataloader(range(4), {"name": "sequential", "micro_batch_size": 2}))
+    >>> [next(batches).tolist() for _ in range(3)]
+    [[0, 1], [2, 3], [0, 1]]
     """
 
     def __init__(self, loader: Any) -> None:
@@ -119,9 +151,13 @@ class LoaderBatchGen(BaseBatchGen):
     def next_epoch_itr(
         self, shuffle: bool = True, fix_batches_to_gpus: bool = False, set_dataset_epoch: bool = True
     ) -> BaseBatchGen:
+        """This object itself. An evaluation starts again."""
         if self._cursor.one_pass:  # fairseq asks again for each validation.
             self.setstate(None)
         return self
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.loader!r})"
 
 
 class _Cursor(Iterator[Any]):
