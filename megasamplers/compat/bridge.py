@@ -34,7 +34,18 @@ __all__ = [
 
 
 class MegatronPretrainingBatchSampler(DropIn):
-    """A rank's whole share of each step, from one shuffle of the dataset per epoch. Padding is -1."""
+    """A rank's whole share of each step, from one shuffle of the dataset per epoch. Padding is -1.
+
+    The other arguments and the errors are as for `megasamplers.BaseMegatronSampler`.
+
+    Args:
+        shuffle: With False, the samples come in order.
+        seed: That of epoch 0. None takes this process's torch seed, and warns, because ranks may then disagree.
+
+    >>> from megasamplers.compat import bridge
+    >>> list(bridge.MegatronPretrainingBatchSampler(4, 0, 1, 4, data_parallel_rank=0, data_parallel_size=1, seed=0))
+    [[0, 1, 3, 2]]
+    """
 
     _layout = "strided"
     _whole_steps = True
@@ -109,7 +120,25 @@ def build_pretraining_data_loader(
     seed: int | None = None,
     **extras: Any,
 ) -> Any:
-    """Bridge's builder. As there, `global_batch_size` and `seed` count only for `dataloader_type="batch"`."""
+    """Bridge's builder. It gives a ResumableLoader, or a plain DataLoader if some rank would get an empty batch.
+
+    The other arguments and the errors are as for `MegatronPretrainingBatchSampler`. As in Bridge,
+    `global_batch_size` and `seed` count only for "batch".
+
+    Args:
+        dataset: Anything that can be indexed. None gives None.
+        dataloader_type: "single", "cyclic" or "batch". "external" gives back the dataset itself.
+        data_sharding: For "cyclic", whether each rank shuffles a bucket of its own.
+        num_workers: DataLoader's option.
+        worker_init_fn: Likewise.
+        collate_fn: Likewise.
+        pin_memory: Likewise.
+        persistent_workers: Likewise.
+
+    >>> loader = build_pretraining_data_loader(range(8), 4, "single", 2, 0, data_sharding=False, pin_memory=False)
+    >>> [batch.tolist() for batch in loader]
+    [[4, 5], [6, 7]]
+    """
     if dataset is None:
         return None
     kind = choice("dataloader_type", dataloader_type, ("single", "cyclic", "batch", "external"))

@@ -40,7 +40,13 @@ __all__ = [
 
 
 class HybridCPMegatronPretrainingSampler(MegatronPretrainingSampler):
-    """The sequential sampler, yielding all of a rank's micro-batches of a step as one batch."""
+    """The sequential sampler, yielding all of a rank's micro-batches of a step as one batch.
+
+    Arguments and errors are as for `MegatronPretrainingSampler`.
+
+    >>> list(HybridCPMegatronPretrainingSampler(8, 0, 2, 8, data_parallel_rank=1, data_parallel_size=2))
+    [[2, 3, 6, 7]]
+    """
 
     _whole_steps = True
 
@@ -62,6 +68,7 @@ class HybridCPMegatronPretrainingSampler(MegatronPretrainingSampler):
         )
 
     num_micro_batches = derived[int](lambda self: self._num_micro_batches)
+    """The micro-batches of one rank in a step."""
 
     def get_start_end_idx_global_batch(self) -> tuple[list[int], list[int]]:
         """Where each of this rank's micro-batches starts in a step, and where each ends."""
@@ -71,7 +78,13 @@ class HybridCPMegatronPretrainingSampler(MegatronPretrainingSampler):
 
 
 class MegatronFullValidationSampler(SequentialDropIn):
-    """Every sample once, one at a time and without padding. Low ranks may get one batch more: Megatron expects that."""
+    """Every sample once, one at a time and without padding. Low ranks may get one batch more: Megatron expects that.
+
+    Arguments and errors are as for `megasamplers.BaseMegatronSampler`.
+
+    >>> list(MegatronFullValidationSampler(3, data_parallel_rank=0, data_parallel_size=2))
+    [[0], [2]]
+    """
 
     _passes_start = Start.ZERO
 
@@ -105,11 +118,24 @@ _LOADER_OPTIONS = ("pin_memory", "persistent_workers", "collate_fn", "worker_ini
 
 
 def build_pretraining_data_loader(dataset: Any, consumed_samples: int, *, args: Any = None, **settings: Any) -> Any:
-    """Megatron-LM's builder, with no need for its global arguments.
+    """Megatron-LM's builder, with no need for its global arguments. For training it gives a ResumableLoader.
 
-    Each of Megatron's settings (`micro_batch_size`, `dataloader_type` and so on) comes from a keyword, else from the
-    namespace `args`, else from Megatron's `get_args()` if that is set up. The ranks, the samplers' extra keywords,
-    `seed`, `pin_memory`, `persistent_workers`, `collate_fn` and `worker_init_fn` come from keywords only.
+    Each of Megatron's settings comes from a keyword, else from `args`, else from Megatron's `get_args()` if that is
+    set up.
+
+    Args:
+        dataset: Anything that can be indexed. None gives None.
+        consumed_samples: Where to start, counted over all ranks.
+        args: A namespace of Megatron's settings, such as `micro_batch_size` and `dataloader_type`.
+        **settings: Any of those. The ranks, the samplers' extra keywords, `seed`, `pin_memory`, `persistent_workers`,
+            `collate_fn` and `worker_init_fn` come only from here.
+
+    Raises:
+        SamplerConfigError: For a bad or missing setting.
+        TypeError: For an unknown keyword.
+
+    >>> [batch.tolist() for batch in build_pretraining_data_loader(range(8), 4, micro_batch_size=2, pin_memory=False)]
+    [[4, 5], [6, 7]]
     """
     known = (*_SETTINGS, *_RANKS, *EXTRAS, *_LOADER_OPTIONS, "seed")
     for name in settings.keys() - known:

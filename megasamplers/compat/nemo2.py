@@ -21,7 +21,14 @@ __all__ = [
 
 
 class BaseMegatronSampler(nemo.BaseMegatronSampler):
-    """Its `len()` is a whole epoch wherever it stands, because Lightning subtracts its own progress from it."""
+    """Its `len()` is a whole epoch wherever it stands, because Lightning subtracts its own progress from it.
+
+    Arguments and errors are as for `megasamplers.BaseMegatronSampler`.
+
+    >>> from megasamplers.compat import nemo2
+    >>> len(nemo2.BaseMegatronSampler(8, 6, 2, data_parallel_rank=0, data_parallel_size=1))
+    4
+    """
 
     def __len__(self) -> int:
         plan = self._make_plan(self.data_parallel_size, 0, None)
@@ -29,7 +36,14 @@ class BaseMegatronSampler(nemo.BaseMegatronSampler):
 
 
 class MegatronPretrainingSampler(nemo.MegatronPretrainingSampler, BaseMegatronSampler):
-    """NeMo's sequential sampler, with the whole-epoch `len()`. It refuses a bare count past the dataset's end."""
+    """NeMo's sequential sampler, with the whole-epoch `len()`. It refuses a bare count past the dataset's end.
+
+    Arguments and errors are as for `megasamplers.BaseMegatronSampler`.
+
+    >>> from megasamplers.compat import nemo2
+    >>> list(nemo2.MegatronPretrainingSampler(8, 4, 2, data_parallel_rank=0, data_parallel_size=1))
+    [[4, 5], [6, 7]]
+    """
 
     def _start(self, count: int, rank: int | None, size: int | None, group: Any) -> None:
         super()._start(count, rank, size, group)
@@ -37,7 +51,14 @@ class MegatronPretrainingSampler(nemo.MegatronPretrainingSampler, BaseMegatronSa
 
 
 class MegatronPretrainingRandomSampler(nemo.MegatronPretrainingRandomSampler, BaseMegatronSampler):
-    """NeMo's random sampler."""
+    """NeMo's random sampler. Its `len()` is that of the running pass, or else of the next.
+
+    Arguments and errors are as for `megasamplers.MegatronPretrainingRandomSampler`.
+
+    >>> from megasamplers.compat import nemo2
+    >>> list(nemo2.MegatronPretrainingRandomSampler(8, 0, 2, data_parallel_rank=1, data_parallel_size=2))
+    [[4, 5], [7, 6]]
+    """
 
     __len__ = DropIn.__len__
 
@@ -56,7 +77,20 @@ def add_megatron_sampler(
     world_size: int | None = 1,
     **extras: Any,
 ) -> DataLoader[Any]:
-    """A loader like `dataloader` with a Megatron sampler: a ResumableLoader for training, and otherwise a plain one."""
+    """A loader like `dataloader` with a Megatron sampler: a ResumableLoader for training, and otherwise a plain one.
+
+    The other arguments and the errors are as for `megasamplers.BaseMegatronSampler`.
+
+    Args:
+        dataloader: Gives the dataset, `num_workers`, `pin_memory`, `persistent_workers` and `collate_fn`.
+        dataloader_type: "single", "cyclic" or "batch".
+        dataloader_mode: "train", "validation", "test" or "predict".
+        rank: The data-parallel rank. With None it is looked up.
+        world_size: The data-parallel size, likewise.
+
+    >>> [batch.tolist() for batch in add_megatron_sampler(DataLoader(range(8)), 2, 4, rank=1, world_size=2)]
+    [[2, 3], [6, 7]]
+    """
     dataset: Any = dataloader.dataset
     kind = choice("dataloader_type", dataloader_type, ("single", "cyclic", "batch"))
     mode = choice("dataloader_mode", dataloader_mode, ("train", "validation", "test", "predict"))

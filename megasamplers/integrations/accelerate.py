@@ -33,6 +33,18 @@ def prepare(accelerator: Accelerator, loader: ResumableLoader) -> ResumableLoade
 
     It moves batches to the accelerator's device, is part of `save_state` and `load_state`, and keeps `accumulate` and
     `gather_for_metrics` informed of where steps and passes end.
+
+    Args:
+        accelerator: The job's. Build it before the loader.
+        loader: What `build_dataloader` made.
+
+    Raises:
+        SamplerConfigError: If the sampler's ranks are not the accelerator's. From a loop, if
+            `gradient_accumulation_steps` is neither 1 nor that of the sampler's steps.
+
+    Example::
+
+        loader = prepare(accelerator, build_dataloader(dataset, {"name": "shuffled", "micro_batch_size": 2}))
     """
     if not isinstance(loader, ResumableLoader):
         raise SamplerConfigError(f"loader={shown(loader)} must be a ResumableLoader. build_dataloader makes one.")

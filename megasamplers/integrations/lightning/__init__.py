@@ -51,6 +51,10 @@ class SamplerCheckpoint(_Callback):
         micro_batch_seed: Seeds each micro-batch with this and its position, so that dropout resumes too, on any number
             of processes with the same micro-batch size.
 
+    Raises:
+        SamplerConfigError: From `fit`, for such settings.
+        StateMismatchError: From `fit`, if the checkpoint is of another order, seed or dataset.
+
     Example::
 
         Trainer(callbacks=[SamplerCheckpoint()], use_distributed_sampler=False).fit(model, ckpt_path="last")
@@ -62,6 +66,9 @@ class SamplerCheckpoint(_Callback):
         self._undo: list[Callable[[], None]] = []  # What has been changed in the Trainer and in this process.
         self._saved = Saved()
         self._run: Run | None = None
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(strict={self._strict}, micro_batch_seed={self._seed})"
 
     @property
     def state_key(self) -> str:

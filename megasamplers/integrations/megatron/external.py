@@ -27,6 +27,9 @@ def external_iterator(loader: ResumableLoader | None) -> ExternalIterator | None
     Args:
         loader: What `build_dataloader` made. None, for a rank or a split that has no dataset, gives None.
 
+    Raises:
+        SamplerConfigError: As an ExternalIterator does.
+
     >>> iterator = external_iterator(build_dataloader(range(4), {"name": "sequential", "micro_batch_size": 2}))
     >>> [next(iterator).tolist() for _ in range(3)]
     [[0, 1], [2, 3], [0, 1]]
@@ -43,9 +46,26 @@ def forgotten_resume(iteration: int) -> SamplerConfigError:
 
 
 class ExternalIterator(Iterator[Any]):
-    """Hands out micro-batches as they are loaded, and checks each step against Megatron's micro-batch calculator."""
+    """Hands out micro-batches as they are loaded, and checks each step against Megatron's micro-batch calculator.
 
-    is_save_state_rank_independent = True  # Tells Bridge that one rank's file serves any number of ranks.
+    Args:
+        loader: A ResumableLoader that nothing else reads from.
+
+    Raises:
+        SamplerConfigError: For another loader. From `next`, if Megatron's batch sizes differ, or if Megatron has
+            resumed and the loader has not.
+
+    >>> config = {"name": "sequential", "micro_batch_size": 2}
+    >>> first, resumed = (ExternalIterator(build_dataloader(range(4), config)) for _ in range(2))
+    >>> next(first).tolist()
+    [0, 1]
+    >>> resumed.restore_state(first.save_state())
+    >>> next(resumed).tolist()
+    [2, 3]
+    """
+
+    is_save_state_rank_independent = True
+    """Tells Bridge that one rank's file serves any number of ranks."""
 
     def __init__(self, loader: ResumableLoader) -> None:
         if not isinstance(loader, ResumableLoader):
@@ -135,6 +155,9 @@ class ExternalIterator(Iterator[Any]):
                 "With drop_last=False an epoch ends in a short step, but Megatron pulls and counts whole ones.\n"
                 "Set drop_last=True or pad_samples_to_global_batch_size=True."
             )
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.loader!r})"
 
 
 def _sliceable(batch: Any) -> Any:

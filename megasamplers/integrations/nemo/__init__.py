@@ -39,6 +39,15 @@ class SamplerDataMixin(abc.ABC):
 
     The model supplies `build_dataset`, unless the sampler is `corpus` and the config has a `data_prefix`. The mixin
     adds a SamplerCheckpoint to the Trainer if there is none.
+
+    Raises:
+        SamplerConfigError: If ModelPT is listed first, or the config's sampler has a bad key or no dataset.
+
+    Example::
+
+        class Model(SamplerDataMixin, ModelPT):
+            def build_dataset(self, config, split):
+                return TextDataset(config.path)
     """
 
     cfg: Any
@@ -63,12 +72,15 @@ class SamplerDataMixin(abc.ABC):
         )
 
     def setup_training_data(self, train_data_config: Any) -> None:
+        """Builds the training loader from that node of the config, or with None removes it."""
         self._train_dl = self._loader_for(train_data_config, "train")
 
     def setup_validation_data(self, val_data_config: Any) -> None:
+        """The same for validation."""
         self._validation_dl = self._loader_for(val_data_config, "validation")
 
     def setup_test_data(self, test_data_config: Any) -> None:
+        """The same for testing."""
         self._test_dl = self._loader_for(test_data_config, "test")
 
     def _loader_for(self, config: Any, split: str) -> ResumableLoader | None:
@@ -109,6 +121,7 @@ class SamplerDataMixin(abc.ABC):
             self.setup_test_data(split_node(self.cfg, "test"))
 
     def configure_callbacks(self) -> list[Any]:
+        """The model's other callbacks, and a SamplerCheckpoint unless the Trainer has one."""
         others = super().configure_callbacks()  # type: ignore[misc]
         others = list(others) if isinstance(others, list | tuple) else [others] if others else []
         present = any(isinstance(each, SamplerCheckpoint) for each in [*others, *self._trainer.callbacks])
@@ -124,6 +137,11 @@ class SamplerDataMixin(abc.ABC):
         return [*others, self._own_callback]
 
     def train_dataloader(self) -> Any:
+        """The training loader.
+
+        Raises:
+            SamplerConfigError: In `fit`, if the Trainer has no SamplerCheckpoint.
+        """
         fitting = self._trainer is not None and self._trainer.state.fn == "fit"
         if fitting and not any(isinstance(each, SamplerCheckpoint) for each in self._trainer.callbacks):
             raise SamplerConfigError(

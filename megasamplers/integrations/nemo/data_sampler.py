@@ -34,10 +34,22 @@ _SAMPLER = inspect.Parameter("sampler", inspect.Parameter.KEYWORD_ONLY, default=
 
 
 class MegatronDataSampler(_NeMoDataSampler, IOMixin):
-    """NeMo's plug-in with NeMo's arguments, whose training loader is a ResumableLoader with its state in checkpoints.
+    """NeMo 2's plug-in, whose training loader is a ResumableLoader with its state in checkpoints.
 
-    A loader that already has one of this package's samplers keeps it. Any other gets the one that `sampler` describes,
-    as for `build_sampler`, or else that of `dataloader_type`.
+    Import it from `megasamplers.integrations.nemo`, beside NeMo 2. A loader that already has one of this package's
+    samplers keeps it.
+
+    Args:
+        *args: NeMo's arguments.
+        sampler: A config as `build_sampler` takes it, for any other loader. By default, that of `dataloader_type`.
+        **kwargs: NeMo's arguments.
+
+    Raises:
+        SamplerConfigError: If a sampler's batch sizes are not those of Megatron's micro-batch calculator.
+
+    Example::
+
+        MegatronStrategy(data_sampler=MegatronDataSampler(2048, 2, 256, sampler={"name": "shuffled"}))
     """
 
     def __init__(self, *args: Any, sampler: Any = None, **kwargs: Any) -> None:
@@ -135,6 +147,10 @@ class MegatronDataSampler(_NeMoDataSampler, IOMixin):
 
     def on_megatron_microbatches_start(self, step: Any) -> None:
         """NeMo's stops the run whenever a ramp-up changes the size, because its own loader can't follow."""
+
+    def __repr__(self) -> str:
+        sizes = f"micro_batch_size={self.micro_batch_size}, global_batch_size={self.global_batch_size}"
+        return f"{type(self).__name__}({sizes}, sampler={self.sampler or self.dataloader_type!r})"
 
 
 def _keeps(old: Any, new: Any) -> bool:
