@@ -77,7 +77,8 @@ class PretrainingSampler(AssignableSizes):
     ) -> None:
         if not isinstance(order, Order) or order.pads:
             raise SamplerConfigError(f"order={shown(order)} must be an order, such as ShuffledOrder(total_samples).")
-        spec_of(order)  # A user's order that can't be saved must say so now, and not at the first checkpoint.
+        if order.kind != "corpus":  # That may be large, and has no part that a user wrote.
+            spec_of(order)  # An order that can't be saved must say so now, and not at the first checkpoint.
         self._order, self.total_samples = order, order.total_samples
         self._layout = choice("layout", layout or ("strided" if order.strided else "contiguous"), LAYOUTS)
         self.micro_batch_size = whole("micro_batch_size", micro_batch_size, 1)

@@ -13,7 +13,6 @@ from megasamplers.cli._run import Run
 from megasamplers.cli._sources import Sources
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders.corpus import CorpusOrder
-from megasamplers.orders.fitted import FittedOrder
 
 MAX_EPOCHS = 2**16
 
@@ -66,10 +65,10 @@ class CorpusSearch:
         for epoch in range(-(-turns // max(size, 1))):
             if epoch >= MAX_EPOCHS:
                 raise SamplerConfigError(f"The source has {turns // size} epochs, and the limit is {MAX_EPOCHS}.")
-            made_in, found = 0 if isinstance(cut.order, FittedOrder) else epoch, []
-            for row in rows_in(made_in):
+            found = []
+            for row in rows_in(epoch):
                 if (uncut := core.position_of(self._sources.first_index[place] + row, epoch)) is None:
                     continue
                 if (position := cut.after_cuts(uncut)) < self._end and cut.uncut(position) == uncut:
-                    found.append((position, made_in, row))
+                    found.append((position, epoch, row))
             yield from sorted(found)

@@ -27,17 +27,19 @@ def micro_batches(loader: ResumableLoader) -> Generator[MicroBatch, None, None]:
     """Pass after pass. If anything fails, the loader goes back to the start of the step that it couldn't deliver."""
     while True:
         cursor = cursor_of(loader.batch_sampler)
-        plan, start = cursor.plan, cursor.step_start
+        plan, start, stop = cursor.plan, cursor.step_start, 0
         check_no_rank_starves(plan, start, micro_batches=True)
         try:
             for batch in loader:
-                paddings, complete = plan.micro_batches_of(loader.is_padding), plan.steps.floor(cursor.count)
+                paddings, count = plan.micro_batches_of(loader.is_padding), cursor.count
+                if not start < count <= stop:  # Once for each step.
+                    start, stop = plan.steps.floor(count - 1), plan.steps.ceil(count)
                 parts = [batch]
                 if len(paddings) > 1:  # A batch sampler's share of a step.
                     parts = split_by_size(batch, len(loader.is_padding), len(paddings[0]), loader.collate_fn)
                 for part, padding in zip(parts, paddings, strict=True):
-                    yield MicroBatch(part, padding, complete == cursor.count and padding is paddings[-1])
-                start = complete
+                    yield MicroBatch(part, padding, count == stop and padding is paddings[-1])
+                start = stop if count == stop else start
         except (Exception, KeyboardInterrupt):
             cursor.move(start)
             raise

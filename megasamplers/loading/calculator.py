@@ -24,8 +24,9 @@ def checked_steps(loader: Any, steps: Iterator[GlobalBatch]) -> Iterator[GlobalB
     """`steps`, each checked before any of it is read."""
     sampler, last_start, last_stop = loader.batch_sampler, None, None
     while True:
-        start = cursor_of(sampler).step_start
+        start = None
         if calculator := live_calculator(loader):
+            start = cursor_of(sampler).step_start
             check_sizes(calculator, sampler, start)
             # A loop may update the calculator once it has the batch, so the calculator may be one step behind.
             if last_start is not None and start == last_stop:

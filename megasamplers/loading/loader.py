@@ -80,7 +80,8 @@ class ResumableLoader(DataLoader[Any]):
         warn_if_epochs_are_lost(dataset)
         if isinstance(dataset, Corpus) and dataset.weights and not hasattr(batch_sampler, "corpus"):
             warnings.warn("The corpus has weights, which this sampler ignores. Use name: corpus.", stacklevel=2)
-        attach(batch_sampler, dataset, identity_of(dataset))
+        if getattr(batch_sampler, "corpus", None) is not dataset:  # A corpus's own sampler knows it already.
+            attach(batch_sampler, dataset, identity_of(dataset))
         cursor = cursor_of(batch_sampler, planned=False)
         if cursor.plan:
             self._check_plan(cursor.plan, cursor.count)

@@ -11,6 +11,8 @@ from megasamplers.orders.corpus import Source
 
 def matched(today: Sequence[Source], known: Sequence[Source], in_use: Sequence[int]) -> tuple[list[Source], list[int]]:
     """All sources so far under their latest names, and the place of each of today's among them."""
+    if not known:
+        return list(today), list(range(len(today)))
     by_data: dict[str, dict[int, Source]] = {}
     for place in dict.fromkeys([*in_use, *range(len(known))]):
         by_data.setdefault(known[place].identity, {})[place] = known[place]

@@ -240,8 +240,10 @@ class Corpus(Dataset[Any]):
         """For each source, its `data` and its `options`. One without a fingerprint is known by its name and length."""
         result = {}
         for place, (name, source) in enumerate(self.sources.items()):
-            identity = identity_of(source)
-            own = identity.fingerprint if identity else {"name": name}
+            if type(source) in _PACKINGS.values():  # Theirs needs no check, which would add up over many sources.
+                own = source.fingerprint
+            else:
+                own = identity.fingerprint if (identity := identity_of(source)) else {"name": name}
             in_parts = isinstance(own, dict) and own.keys() == {"data", "options"}
             result[f"source {place}"] = {"rows": len(source), **(own if in_parts else {"data": own, "options": None})}
         return result

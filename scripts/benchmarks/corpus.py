@@ -4,6 +4,7 @@ Each measurement is made in a fork of a process that has imported both. The .bin
 tokens need no disk. Their pages are read once before rows are timed, so the times are those of a warm page cache.
 """
 
+import gc
 import logging
 import os
 import pickle
@@ -66,11 +67,16 @@ def unmapped_megabytes():
     return int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
 
 
-def ours(paths, weights, samples, _):
+def ours(paths, weights, samples, state):
     config = {"name": "corpus", "data_path": dict(zip(paths, weights, strict=True)), "seq_length": SEQ_LENGTH, **SIZES}
     loader = ms.build_dataloader(None, config)
-    loader.load_state_dict(loader.state_dict() | {"consumed_samples": samples // 2048 * 1024})
+    if state:
+        loader.load_state_dict(state)
     return loader
+
+
+def saved_at_half(paths, weights, samples):
+    return ours(paths, weights, samples, None).state_dict() | {"consumed_samples": samples // 2048 * 1024}
 
 
 def theirs(paths, weights, samples, cache):
@@ -109,7 +115,7 @@ def first_batch(build, paths, weights, samples, cache, cold=False):
 def row_time(paths, samples, cache):
     """Microseconds for a row from each, by turns, so that both meet the same noise."""
     join_a_group()
-    datasets = [build(paths, WEIGHTS, samples, cache).dataset for build in (ours, theirs)]
+    datasets = [ours(paths, WEIGHTS, samples, None).dataset, theirs(paths, WEIGHTS, samples, cache).dataset]
     indices, times = np.random.default_rng(0).integers(min(map(len, datasets)), size=2000).tolist(), [[], []]
     for _ in range(8):
         for dataset, own in zip(datasets, times, strict=True):
@@ -137,7 +143,9 @@ def main(folder):
     for power in (5, 7):
         paths = [in_fork(write_source, folder / f"source{n}-{power}", 10**power, n) for n in range(3)]
         samples = sum(os.path.getsize(f"{path}.bin") for path in paths) // 2 // SEQ_LENGTH
-        seconds, memory = medians(first_batch, ours, paths, WEIGHTS, samples, None)
+        seconds, memory = medians(
+            first_batch, ours, paths, WEIGHTS, samples, in_fork(saved_at_half, paths, WEIGHTS, samples)
+        )
         cold, cold_memory = medians(first_batch, theirs, paths, WEIGHTS, samples, cache, True)
         work, aim = f"first batch, resumed at half, 3 x 10^{power} documents", "200x" if power == 7 else ""
         print(f"| {work} | {seconds * 1e3:.1f} ms | {cold:.2f} s | {cold / seconds:,.0f}x | {aim} |", flush=True)
@@ -148,8 +156,12 @@ def main(folder):
     own, other = medians(row_time, paths, samples, cache)
     print(f"| a row, in random order | {own:.0f} µs | {other:.0f} µs | {other / own:.1f}x | 1.5x |", flush=True)
     paths = [write_source(folder / f"small{n}", 5000, n) for n in range(5000)]
-    seconds, _ = medians(first_batch, ours, paths, [1] * 5000, 10**6, None)
-    print(f"| first batch from 5,000 sources, under `ulimit -n 1024` | {seconds:.2f} s | | | 2 s |")
+    many = paths, [1] * 5000, 10**6
+    for work, state in (
+        ("first batch from 5,000 sources, under `ulimit -n 1024`", None),
+        ("the same, resumed", in_fork(saved_at_half, *many)),
+    ):
+        print(f"| {work} | {medians(first_batch, ours, *many, state)[0]:.2f} s | | | 2 s |")
     seconds, size = medians(long_history)
     print(f"| 1,000 changes over 100 sources: resume, and state | {seconds:.2f} s, {size:.2f} MB | | | 1 s, 1 MB |\n")
 
@@ -162,5 +174,6 @@ if __name__ == "__main__":
 
     for name in ms.__all__:
         getattr(ms, name)
+    gc.freeze()  # Or a collection in a fork would copy every page of the imports.
     with tempfile.TemporaryDirectory() as temporary:
         main(Path(temporary))
