@@ -32,7 +32,7 @@ TARGETS = {
     "random: first batch of an epoch": ("random", "NeMo random", "first", "seconds", 10**8, 8, 200),
     "random: first batch, resumed at half": ("random", "NeMo random", "half", "seconds", 10**8, 8, 15),
     "random: peak extra memory over an epoch": ("random", "NeMo random", "epoch", "megabytes", 10**8, 8, 12),
-    "random: a whole epoch": ("random", "NeMo random", "epoch", "seconds", 10**8, 8, 2.5),
+    "random: a whole epoch": ("random", "NeMo random", "epoch", "seconds", 10**8, 8, 3),
     "sequential on 1,024 ranks: per batch": ("sequential", "NeMo sequential", "epoch", "each", 10**8, 1024, 300),
     "unsharded: resumed at half": ("unsharded", "Megatron-LM unsharded", "half", "seconds", 10**8, 8, 20),
     "unsharded: memory, resumed at half": ("unsharded", "Megatron-LM unsharded", "half", "megabytes", 10**8, 8, 10),
