@@ -107,7 +107,7 @@ def test_one_wrong_token_in_a_batch_is_seen_in_its_row(own_data, packing):
 )
 def test_a_repeat_is_early_until_its_source_has_given_every_row(steps, skipped, early):
     run = [Step(n, [("web", row) for row in rows], 0.0) for n, rows in enumerate(steps, 1)]
-    assert early_repeats(run, Mix({"web": 3}, skipped, None)) == early
+    assert early_repeats(run, Mix({"web": 3}, Counter(web=skipped, code=9), None)) == early
 
 
 def test_a_large_corpus_is_rehearsed_on_a_part_of_it(tmp_path, own_data):
@@ -139,3 +139,12 @@ def test_generated_sources_are_the_files_that_megatron_writes(tmp_path):
 def test_bad_settings_are_refused_before_anything_starts(own_data, capsys, arguments, message):
     assert main(["rehearse", *arguments.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_skip_excuses_each_source_only_for_its_own_rows(tmp_path):
+    from megasamplers.cli.rehearse.scenario import plan_scenario
+    from megasamplers.cli.rehearse.settings import read_settings
+
+    mix = plan_scenario(read_settings(["sampler=corpus", "sampler.skip_steps=[3,4]"]), tmp_path).mix
+    assert mix.skipped.total() == 64
+    assert all(0 < mix.skipped[source] < rows for source, rows in mix.rows.items())

@@ -61,7 +61,7 @@ def early_repeats(run: Sequence[Step], mix: Mix) -> int:
             reached[source, uses[source, number]] += 1
         # Only now, because a step may hold the end of one epoch and the start of the next.
         early += sum(
-            before > 0 and reached[source, before] < mix.rows[source] - mix.skipped for source, before in turns
+            before > 0 and reached[source, before] < mix.rows[source] - mix.skipped[source] for source, before in turns
         )
     return early
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -61,7 +62,7 @@ class Mix:
     """What a report needs to know of a corpus."""
 
     rows: dict[str, int]  # In each source that the run ever has, by its name in the records.
-    skipped: int  # Rows that the config leaves out.
+    skipped: Counter[str]  # The rows of each that the config leaves out.
     edit: str | None  # The weights before and after the restart, if it changes anything.
 
 
@@ -126,10 +127,20 @@ def _planned(settings: Settings, data: str, job: Job) -> Scenario:
             reference = with_planned_edit(job, later, cut.reached(position["consumed_samples"]))
             edit = f"from {describe_weights(corpus)} to {describe_weights(later_corpus)}"
         rows = {key: n for each in (corpus, later_corpus) for key, n in zip(each.identities, each.sizes, strict=True)}
-        mix = Mix(rows, sum(stop - start for start, stop in cut.ranges), edit)
+        mix = Mix(rows, _skipped_rows(later_loader, corpus, later_corpus), edit)
     unbroken, killed = Leg("unbroken", ranks, reference), Leg("killed", ranks, replace(job, hold_after_step=kill))
     resumed = Leg("resumed", later_ranks, later)
     return Scenario(data, len(corpus), epochs, unbroken, killed, resumed, tolerance, timeout, mix)
+
+
+def _skipped_rows(resumed: ResumableLoader, *corpora: Any) -> Counter[str]:
+    cut: Any = SkippingOrder(resumed.batch_sampler.order, ())
+    keys = {name: key for each in corpora for name, key in zip(each.names, each.identities, strict=True)}
+    skipped: Counter[str] = Counter()
+    for start, stop in cut.ranges:
+        for source, rows in zip(cut.order.sources, cut.order.drawn(stop) - cut.order.drawn(start), strict=True):
+            skipped[keys[source.name]] += int(rows)
+    return skipped
 
 
 def _later_job(job: Job, resume: Resume) -> Job:
