@@ -16,7 +16,7 @@ from megasamplers.orders.base import mismatch
 from megasamplers.orders.corpus import CorpusOrder, Source
 from megasamplers.orders.corpus_edits import MixSettings, Run, describe_edit, reweighted
 from megasamplers.orders.corpus_sources import are_apart
-from megasamplers.orders.skipping import SkippingOrder
+from megasamplers.orders.skipping import as_skipping
 from megasamplers.ranks import Ranks
 from megasamplers.samplers import EvaluationSampler, PretrainingSampler
 from megasamplers.sampling import dealer
@@ -42,7 +42,7 @@ class CorpusSampler(PretrainingSampler):
     def reweight(self, weights: Mapping[str, float], at_step: int | None = None) -> None:
         """See `ResumableLoader.reweight`."""
         cursor, new = self._planned(), self.corpus.weights_from(weights, "reweight", others=0)
-        plan, cut, next_step = cursor.plan, SkippingOrder(cursor.plan.order, ()), self._next_step()
+        plan, cut, next_step = cursor.plan, as_skipping(cursor.plan.order), self._next_step()
         step = next_step if at_step is None else whole("at_step", at_step, 1)
         position = whole(f"consumed_samples at at_step={step}", plan.steps.after(step - 1))
         order = reweighted(_mix_in(plan), cut.reached(position), step, new)
@@ -68,10 +68,10 @@ class CorpusSampler(PretrainingSampler):
                 self.reweight(weights, step)
 
     def _order_after(self, layout: Layout, steps: Steps, count: int, past: Plan | None) -> Order:
-        run = Run(steps.after, SkippingOrder(self._skips.cut(self._order, steps, None), ()).reached)
+        run = Run(steps.after, as_skipping(self._skips.cut(self._order, steps, None)).reached)
         if not past:
             return self._mix.order(run=run) if self._skips and self._mix.caps else self._order
-        cut = SkippingOrder(past.order, ())
+        cut = as_skipping(past.order)
         if not isinstance(cut.order, CorpusOrder):
             raise mismatch("the kind of order", cut.order.kind, CorpusOrder.kind)
         return self._mix.order(cut.order, cut.reached(count), run)
@@ -80,7 +80,7 @@ class CorpusSampler(PretrainingSampler):
         return self._with_limits(super()._make_plan(ranks, count, past))
 
     def _with_limits(self, plan: Plan) -> Plan:
-        order, caps, cut = _mix_in(plan), self._mix.caps, SkippingOrder(plan.order, ())
+        order, caps, cut = _mix_in(plan), self._mix.caps, as_skipping(plan.order)
         passed = [(MAX_SAMPLES, "")] if caps else []  # An amended mix may pass a cap that this one doesn't.
         for source, rows in zip(order.listed, caps.rows.tolist(), strict=True) if caps else ():
             if rows < MAX_SAMPLES and (position := order.position_of_turn(source, int(rows))) is not None:
@@ -104,7 +104,7 @@ class CorpusSampler(PretrainingSampler):
     ) -> None:
         super()._begin_at(ranks, count, past, announce, may_refuse)
         if past and announce and not ranks.rank:
-            reached = SkippingOrder(past.order, ()).reached(count)
+            reached = as_skipping(past.order).reached(count)
             if edits := "; ".join(describe_edit(_mix_in(past), _mix_in(self._cursor.plan), reached)):
                 step = self._cursor.plan.steps.count(count) + 1
                 logger.warning(
@@ -158,4 +158,4 @@ def warn_of_copies(mix: MixSettings) -> None:
 
 
 def _mix_in(plan: Plan) -> CorpusOrder:
-    return cast(CorpusOrder, SkippingOrder(plan.order, ()).order)
+    return cast(CorpusOrder, as_skipping(plan.order).order)

@@ -15,7 +15,7 @@ from megasamplers.cli._sources import Sources
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.orders.corpus import CorpusOrder, Source, decoded, encoded
 from megasamplers.orders.corpus_edits import MixSettings, describe_edit
-from megasamplers.orders.skipping import SkippingOrder
+from megasamplers.orders.skipping import as_skipping
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.state import write_state
 
@@ -27,7 +27,7 @@ def trains_on_a_corpus(plan: Plan) -> bool:
 def judge(run: Run, count: int, changes: dict[str, Any]) -> dict[str, Any]:
     weights = None if run.has_config else changes.pop("weights", None)
     sampler, refusal = run.from_count(count, changes)
-    cut, bare_cut = layers(run.plan.order)[0], SkippingOrder(sampler.order, ())
+    cut, bare_cut = layers(run.plan.order)[0], as_skipping(sampler.order)
     old: Any = cut.order
     if not isinstance(bare := bare_cut.order, CorpusOrder):
         raise SamplerConfigError("The old run trains on a corpus, and the new one doesn't, so they can't be compared.")

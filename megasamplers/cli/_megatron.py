@@ -11,7 +11,7 @@ from megasamplers.cli._megatron_folder import bridges_state, iteration_folder, s
 from megasamplers.config.megatron import RECORD, Job, Record, read_record
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import Order
-from megasamplers.orders.skipping import SkippingOrder
+from megasamplers.orders.skipping import SkippingOrder, as_skipping
 from megasamplers.sampling.state import write_state
 
 
@@ -37,7 +37,8 @@ class MegatronRun:
         """All that the next start needs, with the earlier skips."""
         if self.job and self.job["phase_transition_iterations"]:
             return f"--iterations-to-skip {step + self.first_iteration}"
-        ranges = SkippingOrder(SkippingOrder(order, ()).order, [*SkippingOrder(order, ()).ranges, positions]).ranges
+        cut = as_skipping(order)
+        ranges = SkippingOrder(cut.order, [*cut.ranges, positions]).ranges
         return shlex.quote(f"skip_samples={[list(ends) for ends in ranges]}".replace(" ", ""))
 
 

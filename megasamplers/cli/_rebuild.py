@@ -13,7 +13,7 @@ from megasamplers.compat import megatron, nemo
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import Order
 from megasamplers.orders.fitted import FittedOrder
-from megasamplers.orders.skipping import SkippingOrder
+from megasamplers.orders.skipping import SkippingOrder, as_skipping
 from megasamplers.samplers import PretrainingSampler
 from megasamplers.sampling.fixed_size import ORIGINALS
 from megasamplers.sampling.plan import Plan
@@ -27,7 +27,7 @@ Builder = Callable[..., Sampler]
 
 def layers(order: Order) -> tuple[SkippingOrder, Order]:
     """An order's cuts, which may be none, and the order at its heart."""
-    cut = SkippingOrder(order, ())
+    cut = as_skipping(order)
     return cut, cut.order.order if isinstance(cut.order, FittedOrder) else cut.order
 
 

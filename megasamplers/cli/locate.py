@@ -66,7 +66,7 @@ def _epochs_begun(order: Order, indices: list[int], end: int) -> dict[int, int]:
     cut, core = layers(order)
     if end == 0 or not isinstance(core, BlendedOrder):
         return dict.fromkeys(indices, end and order.epoch_at(end - 1) + 1)
-    drawn, epochs = core.drawn(cut.uncut(end - 1) + 1), {}
+    drawn, epochs = core.drawn(cut.reached(end)), {}
     for index in indices:
         source = core.source_of(index)
         own = index - core.offsets[source]

@@ -95,7 +95,7 @@ def _report(run: Run, step: int, only_rank: int | None, decode: Decode | None) -
         "stop": stop,
         "data_parallel_size": layout.data_parallel_size,
         "ranks": report,
-        "skip_samples": [cut.uncut(start), cut.uncut(stop - 1) + 1] if can_skip else None,
+        "skip_samples": [cut.uncut(start), cut.reached(stop)] if can_skip else None,
     }
 
 

@@ -14,7 +14,7 @@ from megasamplers._values import listed, number, pairs, shown, whole
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.orders.base import Order, groups, mismatch
 from megasamplers.orders.mix import Mix
-from megasamplers.orders.skipping import SkippingOrder
+from megasamplers.orders.skipping import as_skipping
 
 MAX_SOURCES = 100_000
 _MAX_NESTING = 16  # Keeps the state within its limit of 64 levels.
@@ -131,7 +131,7 @@ class BlendedOrder(Order):
         for source, (earlier, drawn) in enumerate(zip(saved.orders, saved.drawn(position).tolist(), strict=True)):
             try:
                 if orders[source] != earlier:
-                    orders[source] = SkippingOrder(orders[source], ()).continuing(earlier, drawn)
+                    orders[source] = as_skipping(orders[source]).continuing(earlier, drawn)
             except StateMismatchError as error:
                 raise StateMismatchError(f"In source {names[source]} of the blend: {error}") from None
         return BlendedOrder(orders, self.weights, dict(self.changes), names=self.names)

@@ -10,7 +10,7 @@ from megasamplers.orders import BlendedOrder, BucketedOrder, Order, RandpermOrde
 from megasamplers.orders.base import mismatch, spec_of
 from megasamplers.orders.corpus import CorpusOrder
 from megasamplers.orders.fitted import FittedOrder
-from megasamplers.orders.skipping import SkippingOrder
+from megasamplers.orders.skipping import SkippingOrder, as_skipping
 
 _SOURCES = (SequentialOrder, BucketedOrder, RandpermOrder, ShuffledOrder, BlendedOrder, CorpusOrder)
 _KINDS: dict[str, Any] = {cls.kind: cls for cls in (*_SOURCES, FittedOrder, SkippingOrder)}
@@ -48,8 +48,8 @@ def _equal_part(spec: dict[str, Any], live: Order) -> Order:
 def continuing(order: Order, saved: Order, position: int) -> Order:
     """The order that has the past of `saved` up to `position`, and the future of `order`. Raises if there is none."""
     # Either may lack a wrapper that the other has, so give `order` both, in forms that change nothing.
-    cut = SkippingOrder(order, ())
+    cut = as_skipping(order)
     inner = cut.order
-    if isinstance(SkippingOrder(saved, ()).order, FittedOrder) and not isinstance(inner, FittedOrder):
+    if isinstance(as_skipping(saved).order, FittedOrder) and not isinstance(inner, FittedOrder):
         inner = FittedOrder(inner, inner.total_samples, [(0, inner.epoch_start(1))])
     return SkippingOrder(inner, cut.ranges).continuing(saved, position)

@@ -24,7 +24,7 @@ class SkippingOrder(Order):
     def __init__(self, order: Order, ranges: Iterable[Sequence[int]]) -> None:
         cuts = checked_ranges("ranges", ranges)
         if isinstance(order, SkippingOrder):
-            cuts = [*order.ranges, *((order.uncut(start), order.uncut(stop - 1) + 1) for start, stop in cuts)]
+            cuts = [*order.ranges, *((order.uncut(start), order.reached(stop)) for start, stop in cuts)]
             order = order.order
         self.order: Order = order
         self.ranges: Ranges = _merged(cuts)
@@ -68,12 +68,17 @@ class SkippingOrder(Order):
         )
 
     def continuing(self, saved: Order, position: int) -> Order:
-        earlier = SkippingOrder(saved, ())
+        earlier = as_skipping(saved)
         reached = earlier.reached(position)
         were, are = ([cut for cut in order.ranges if cut[0] < reached] for order in (earlier, self))
         if were != are:
             raise mismatch(f"the ranges skipped before position {position}", were, are)
         return self.order.continuing(earlier.order, reached).skipping(self.ranges)
+
+
+def as_skipping(order: Order) -> SkippingOrder:
+    """`order` with its cuts, which may be none, apart from the order that they are cut from."""
+    return order if isinstance(order, SkippingOrder) else SkippingOrder(order, ())
 
 
 def checked_ranges(name: str, ranges: Iterable[Sequence[int]]) -> list[tuple[int, int]]:

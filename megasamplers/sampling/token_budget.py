@@ -13,7 +13,7 @@ from megasamplers.orders import Order, SequentialOrder
 from megasamplers.orders.base import mismatch
 from megasamplers.orders.packed import PackedOrder
 from megasamplers.orders.saved import continuing
-from megasamplers.orders.skipping import SkippingOrder
+from megasamplers.orders.skipping import SkippingOrder, as_skipping
 from megasamplers.ranks import Ranks
 from megasamplers.sampling.layout import Layout
 from megasamplers.sampling.plan import Chunk, Plan, T, layouts_after
@@ -26,7 +26,7 @@ class _Batches:
     """Translates between positions and the numbers of batches, both with the skipped batches cut out."""
 
     def __init__(self, packed: PackedOrder, order: Order) -> None:
-        self.packed, self._positions, uncut = packed, SkippingOrder(order, ()), packed.batches
+        self.packed, self._positions, uncut = packed, as_skipping(order), packed.batches
         skipped = [[uncut.at(end) for end in ends] for ends in self._positions.ranges]
         for (start, stop), (first, last) in zip(self._positions.ranges, skipped, strict=True):
             covering = [uncut.start(first), uncut.start(last + (uncut.start(last) < stop))]

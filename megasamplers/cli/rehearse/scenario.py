@@ -21,7 +21,7 @@ from megasamplers.config.blend import is_number
 from megasamplers.config.lengths import names_a_place
 from megasamplers.errors import SamplerConfigError
 from megasamplers.loading.loader import ResumableLoader
-from megasamplers.orders.skipping import SkippingOrder
+from megasamplers.orders.skipping import as_skipping
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.sampler import cursor_of
 
@@ -122,7 +122,7 @@ def _planned(settings: Settings, data: str, job: Job) -> Scenario:
     job, later = (replace(each, steps=steps, checkpoint_every=every) for each in (job, later))
     reference, mix = job, None
     if is_corpus:
-        cut, edit = SkippingOrder(plan.order, ()), None
+        cut, edit = as_skipping(plan.order), None
         if is_edited:
             reference = with_planned_edit(job, later, cut.reached(position["consumed_samples"]))
             edit = f"from {describe_weights(corpus)} to {describe_weights(later_corpus)}"
@@ -134,7 +134,7 @@ def _planned(settings: Settings, data: str, job: Job) -> Scenario:
 
 
 def _skipped_rows(resumed: ResumableLoader, *corpora: Any) -> Counter[str]:
-    cut: Any = SkippingOrder(resumed.batch_sampler.order, ())
+    cut: Any = as_skipping(resumed.batch_sampler.order)
     keys = {name: key for each in corpora for name, key in zip(each.names, each.identities, strict=True)}
     skipped: Counter[str] = Counter()
     for start, stop in cut.ranges:

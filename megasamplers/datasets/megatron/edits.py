@@ -14,7 +14,7 @@ from megasamplers.datasets.megatron.spare import WithSpareRows, is_sequential
 from megasamplers.datasets.megatron.tables import Blend, Source, describe
 from megasamplers.errors import StateMismatchError
 from megasamplers.orders import Order, SequentialOrder
-from megasamplers.orders.skipping import SkippingOrder
+from megasamplers.orders.skipping import as_skipping
 from megasamplers.sampling.plan import Plan
 
 _RESTORE = "Restore the setting, or pass strict=false to go on regardless."
@@ -29,10 +29,10 @@ class MegatronIdentity:
 
     def check(self, saved: Any, past: Plan, count: int) -> Plan:
         """Returns `past`, cut to today's length if it went through a longer dataset in order and got less far."""
-        cut = SkippingOrder(past.order, ())
+        cut = as_skipping(past.order)
         if saved != self.fingerprint:
             check_edit(Blend.from_json(saved), self._blend, self._length, cut, count)
-        reached = cut.uncut(count - 1) + 1 if count else 0
+        reached = cut.reached(count)
         if is_sequential(cut) and reached <= self._length < cut.total_samples:
             return replace(past, order=SequentialOrder(self._length).skipping(cut.ranges))
         return past
@@ -55,8 +55,8 @@ def check_edit(old: Blend, new: Blend, length: int, order: Order, count: int) ->
     """
     if count == 0:
         return
-    cut = SkippingOrder(order, ())
-    reached = cut.uncut(count - 1) + 1
+    cut = as_skipping(order)
+    reached = cut.reached(count)
     past = range(cut.order.epoch_start(cut.order.epoch_at(reached - 1)), reached)
     was = dict(zip(_keys(old), range(len(old.sources)), strict=True))
     places = [was.get(key) for key in _keys(new)]  # Where each of today's sources stood before.

@@ -12,17 +12,17 @@ import numpy as np
 
 from megasamplers.datasets.megatron.tables import Blend, counts_in
 from megasamplers.orders import Order, SequentialOrder
-from megasamplers.orders.skipping import SkippingOrder
+from megasamplers.orders.skipping import as_skipping
 
 
 def is_sequential(order: Order) -> bool:
-    uncut = SkippingOrder(order, ()).order
+    uncut = as_skipping(order).order
     return isinstance(getattr(uncut, "order", uncut), SequentialOrder)
 
 
 def stand_ins(order: Order, spare_rows: int) -> dict[int, int]:
     """A shuffle can't be made longer, so the indices that open its second epoch stand for those of the spare rows."""
-    uncut = SkippingOrder(order, ()).order
+    uncut = as_skipping(order).order
     start = uncut.epoch_start(1)
     indices = [] if is_sequential(order) else uncut.take(range(start, start + spare_rows)).tolist()
     return {index: order.total_samples + place for place, index in enumerate(indices)}

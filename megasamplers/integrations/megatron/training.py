@@ -23,7 +23,7 @@ from megasamplers.integrations.megatron.external import ExternalIterator
 from megasamplers.integrations.megatron.patching import unknown_version
 from megasamplers.loading.calculator import check_sizes, global_calculator
 from megasamplers.loading.loader import ResumableLoader
-from megasamplers.orders.skipping import SkippingOrder
+from megasamplers.orders.skipping import as_skipping
 from megasamplers.sampling.sampler import cursor_of
 from megasamplers.sampling.schedule import BatchSchedule
 from megasamplers.sampling.state import read_plan, write_state
@@ -72,7 +72,7 @@ def skipped_samples(job: Job, settings: dict[str, Any], saved: Saved) -> int:
         )
     past = saved.steps() if job.position else None
     steps = (past or Steps()).continued(job.position if past else 0, live_sizes(job).thresholds)
-    return SkippingOrder(cuts(settings, steps), ()).uncut(job.samples - 1) + 1 - job.samples
+    return as_skipping(cuts(settings, steps)).reached(job.samples) - job.samples
 
 
 class TrainingData(Iterator[Any]):
