@@ -1,15 +1,17 @@
 """The run of tests.support.training as a NeMo model. Importing it imports NeMo."""
 
+import logging
+
 import torch
 from nemo.core import ModelPT
-from nemo.utils import logging
 from nemo.utils.exp_manager import exp_manager
 from omegaconf import OmegaConf
 
 from megasamplers.integrations.nemo import SamplerDataMixin
 from tests.support import training
 
-logging.setLevel(logging.ERROR)
+# Not through NeMo's own setLevel, which also silences the handlers that pytest has lent it, and so caplog.
+logging.getLogger("nemo_logger").setLevel(logging.ERROR)
 
 OPTIM = {"name": "sgd", "lr": 0.1, "momentum": 0.9, "sched": {"name": "CosineAnnealing"}}
 SIZES = {"micro_batch_size": 2, "global_batch_size": 8}
