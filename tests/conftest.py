@@ -1,9 +1,13 @@
+import gc
 import os
 
 import pytest
 
 # Tests fork, and OpenMP's threads don't survive that. Nothing here is large enough to gain from them.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # Huge pages for torch, whose largest permutations wait on memory.
+# Python's default would spend a fifth of every large import on looking for garbage.
+gc.set_threshold(50_000)
 
 
 def pytest_collection_modifyitems(items):

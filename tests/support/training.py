@@ -1,6 +1,7 @@
 """A small Lightning run that records all that a resume has to reproduce. Importing it imports Lightning."""
 
 import copy
+import functools
 from dataclasses import dataclass, field
 from itertools import chain
 
@@ -12,6 +13,10 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from megasamplers import build_dataloader
 from megasamplers.integrations.lightning import SamplerCheckpoint
+
+# Every Trainer would read the metadata of all installed packages, which is a fifth of these tests' time.
+connector = pl.trainer.connectors.callback_connector
+connector._load_external_callbacks = functools.cache(connector._load_external_callbacks)
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
