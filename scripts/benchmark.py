@@ -1,14 +1,18 @@
 """Measures the samplers beside NVIDIA's, torch's, torchdata's and Grain's, and prints the tables of docs/benchmarks.md.
 
 Run `scripts/setup --benchmarks` first. It needs Linux, about 9 GB of memory and an otherwise idle machine.
+`--quick` only shows that the benchmarks work: it uses tiny data, and leaves out Grain and lightbinpack.
 """
 
 import argparse
 import functools
 import json
+import multiprocessing
+import runpy
 import statistics
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -38,15 +42,53 @@ TARGETS = {
     "unsharded: memory, resumed at half": ("unsharded", "Megatron-LM unsharded", "half", "megabytes", 10**8, 8, 10),
     "shuffled: per index, through `take`": ("shuffled", "Grain", "index", "each", 10**8, 1, 200),
 }
+# The parts that are scripts of their own, and their arguments under --quick.
+SCRIPTS = {
+    "loader": "--quick",
+    "corpus": "--quick",
+    "packing": "--quick",
+    "batch_by_size": "--samples 10000",
+    "dispatch": "--megabytes 0.016 --rounds 2 --repeats 1",
+    "token_budget": "--samples 2000",
+}
+
+
+class Options(argparse.Namespace):
+    __hash__ = object.__hash__
+
+    def can_run(self, contender):
+        return not (self.quick and contender == "Grain")
+
+
+def output_of(python, script, words, quick):
+    """Under --quick it runs in a fork, because a fresh process spends seconds on importing torch."""
+    command = [str(HERE / f"benchmarks/{script}.py"), *map(str, words)]
+    if not quick:
+        return subprocess.check_output([python, "-W", "ignore", *command], text=True)
+    import torch  # noqa: F401
+
+    with tempfile.TemporaryFile("w+", buffering=1) as output:
+
+        def main():
+            sys.argv, sys.stdout = command, output
+            runpy.run_path(command[0], run_name="__main__")
+
+        process = multiprocessing.get_context("fork").Process(target=main)
+        process.start()
+        process.join()
+        if process.exitcode:
+            raise subprocess.CalledProcessError(process.exitcode, command)
+        output.seek(0)
+        return output.read()
 
 
 @functools.cache
-def measure(contender, work, total, ranks, repeats):
+def measure(contender, work, total, ranks, options, repeats=None):
     """The median of each figure over fresh processes."""
+    total, repeats = (min(total, 2**14), 1) if options.quick else (total, repeats or options.repeats)
     print(f"{contender}, {work}, N={total:.0e}", file=sys.stderr)
-    python = GRAIN_PYTHON if contender == "Grain" else sys.executable
-    command = [python, "-W", "ignore", HERE / "benchmarks/samplers.py", contender, work, str(total), str(ranks)]
-    runs = [json.loads(subprocess.check_output(command).splitlines()[-1]) for _ in range(repeats)]
+    command = GRAIN_PYTHON if contender == "Grain" else sys.executable, "samplers", [contender, work, total, ranks]
+    runs = [json.loads(output_of(*command, options.quick).splitlines()[-1]) for _ in range(repeats)]
     result = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
     return result | {"each": result["seconds"] / result.get("items", 1)}
 
@@ -72,8 +114,10 @@ def print_table(header, rows):
 def targets(arguments):
     rows = []
     for label, (ours, theirs, work, figure, total, ranks, aim) in TARGETS.items():
-        mine, other = (measure(name, work, total, ranks, arguments.repeats) for name in (ours, theirs))
-        ratio = other[figure] / mine[figure]
+        if not arguments.can_run(theirs):
+            continue
+        mine, other = (measure(name, work, total, ranks, arguments) for name in (ours, theirs))
+        ratio = other[figure] / max(mine[figure], 1e-12)  # Tiny data may need no memory.
         rows.append([label, shown(mine, figure), f"{shown(other, figure)} ({theirs})", f"{ratio:,.1f}x", f"{aim}x"])
     print_table(["work", "here", "compared with", "ratio", "aim"], rows)
     alone = {
@@ -82,14 +126,15 @@ def targets(arguments):
         "shuffled: a whole epoch": ("shuffled", "epoch", 10**8, 8),
         "the floor: only making an epoch's lists": ("bare lists", "epoch", 10**8, 8),
     }
-    print_table(["work", "time, memory"], [[k, both(measure(*v, arguments.repeats))] for k, v in alone.items()])
+    print_table(["work", "time, memory"], [[k, both(measure(*v, arguments))] for k, v in alone.items()])
 
 
 def scaling(arguments):
-    powers = [power for power in (6, 7, 8, 9, 10, 12) if power <= arguments.largest]
+    powers = [6] if arguments.quick else [power for power in (6, 7, 8, 9, 10, 12) if power <= arguments.largest]
     results = {
-        name: {power: measure(name, "half", 10**power, 8, arguments.repeats) for power in powers if power <= largest}
+        name: {power: measure(name, "half", 10**power, 8, arguments) for power in powers if power <= largest}
         for name, largest in LARGEST.items()
+        if arguments.can_run(name)
     }
     rows = [[name, *(both(row[power]) if power in row else "" for power in powers)] for name, row in results.items()]
     print_table(["N", *(f"10^{power}" for power in powers)], rows)
@@ -118,21 +163,19 @@ def blends(arguments):
     rows = []
     # Megatron's time grows with samples x sources, so the last size would take it more than an hour.
     for total, sources, compare in ((10**8, 10, True), (10**6, 5054, True), (1_280_000_000, 5054, False)):
-        start, index = (measure("blend", work, total, sources, arguments.repeats) for work in ("blend", "blend index"))
-        theirs = measure("megatron-core", "blend", total, sources, 1) if compare else None
+        start, index = (measure("blend", work, total, sources, arguments) for work in ("blend", "blend index"))
+        theirs = measure("megatron-core", "blend", total, sources, arguments, 1) if compare else None
         cells = [both(theirs), shown(theirs, "each")] if theirs else ["not run", ""]
         rows.append([f"{sources:,}", f"{total:,}", both(start), shown(index, "each"), *cells])
     print_table(["sources", "samples", "start-up", "per index", "megatron-core: start-up", "per index"], rows)
 
 
-def script(name):
+def script(name, arguments):
     python = PACKERS_PYTHON if name == "packing" else sys.executable
-    return lambda arguments: subprocess.run([python, HERE / f"benchmarks/{name}.py"], check=True)
+    print(output_of(python, name, SCRIPTS[name].split() if arguments.quick else [], arguments.quick), flush=True)
 
 
-PARTS = {"targets": targets, "scaling": scaling, "blends": blends} | {
-    n: script(n) for n in ("loader", "corpus", "packing", "batch_by_size", "dispatch", "token_budget")
-}
+PARTS = {"targets": targets, "scaling": scaling, "blends": blends} | {n: functools.partial(script, n) for n in SCRIPTS}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -140,8 +183,9 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=3, help="fresh processes for each median (default: 3)")
     parser.add_argument("--largest", type=int, default=12, help="the largest power of ten for scaling (default: 12)")
     parser.add_argument("--plot", metavar="FILE", help="where to draw time and memory against N")
-    arguments = parser.parse_args()
-    if not GRAIN_PYTHON.exists():
+    parser.add_argument("--quick", action="store_true", help="run on tiny data, whose figures mean nothing")
+    arguments = parser.parse_args(namespace=Options())
+    if not arguments.quick and not GRAIN_PYTHON.exists():
         parser.error("the peers are not installed: run scripts/setup --benchmarks")
     for part in arguments.only:
         PARTS[part](arguments)

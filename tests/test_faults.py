@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.examples import commands, example, shape_of
 from tests.support.rehearsal import Command, wait_for
 
 SCRIPT = Path(__file__).parents[1] / "scripts" / "faults.py"
@@ -35,8 +36,10 @@ def test_the_same_kills_with_a_bare_count_are_caught(tmp_path):
 
 
 def test_no_token_is_repeated_or_lost_through_kills_edits_and_skips(tmp_path):
-    status, printed = faults(tmp_path, "--sampler=corpus", "--kills=12")
-    assert status == 0, printed
+    ((_, script, *arguments),) = commands("faults")
+    status, printed = faults(tmp_path, *arguments, "--kills=12")
+    assert status == 0 and SCRIPT.match(script), printed
+    assert shape_of(example("faults-report")) in shape_of(printed)
     assert re.search(r"tokens repeated +0\ntokens lost +0\n", printed)
     assert re.search(r"[1-9]\d* edits to the weights, [1-9]\d* to the list of sources; [1-9]\d* steps skipped", printed)
     assert len(set(re.findall(r"ranks=\d", printed))) > 1

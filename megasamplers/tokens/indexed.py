@@ -39,7 +39,8 @@ class IndexedDocuments:
     Raises:
         SamplerConfigError: If a file is missing, cut short or of another kind. The message names it.
 
-    Example:
+    Example::
+
         documents = IndexedDocuments("data/web_text_document")
         text = tokenizer.decode(documents[0])
     """

@@ -25,7 +25,8 @@ import torch
 
 import megasamplers as ms
 
-SEQ_LENGTH, WEIGHTS, REPEATS = 4096, [0.6, 0.3, 0.1], 3
+QUICK = "--quick" in sys.argv
+SEQ_LENGTH, WEIGHTS, REPEATS = 4096, [0.6, 0.3, 0.1], 1 if QUICK else 3
 SIZES = {"micro_batch_size": 4, "global_batch_size": 1024, "data_parallel_rank": 0, "data_parallel_size": 8}
 
 
@@ -116,7 +117,10 @@ def row_time(paths, samples, cache):
     """Microseconds for a row from each, by turns, so that both meet the same noise."""
     join_a_group()
     datasets = [ours(paths, WEIGHTS, samples, None).dataset, theirs(paths, WEIGHTS, samples, cache).dataset]
-    indices, times = np.random.default_rng(0).integers(min(map(len, datasets)), size=2000).tolist(), [[], []]
+    indices, times = (
+        np.random.default_rng(0).integers(min(map(len, datasets)), size=20 if QUICK else 2000).tolist(),
+        [[], []],
+    )
     for _ in range(8):
         for dataset, own in zip(datasets, times, strict=True):
             start = time.process_time()
@@ -140,7 +144,7 @@ def long_history():
 def main(folder):
     print("| work | here | megatron-core | ratio | aim |\n| --- | --- | --- | --- | --- |")
     cache = folder / "cache"
-    for power in (5, 7):
+    for power in (4,) if QUICK else (5, 7):
         paths = [in_fork(write_source, folder / f"source{n}-{power}", 10**power, n) for n in range(3)]
         samples = sum(os.path.getsize(f"{path}.bin") for path in paths) // 2 // SEQ_LENGTH
         seconds, memory = medians(
@@ -155,8 +159,8 @@ def main(folder):
     print(f"| files written | none | {sum(file.stat().st_size for file in cache.iterdir()) / 1e6:.0f} MB | | none |")
     own, other = medians(row_time, paths, samples, cache)
     print(f"| a row, in random order | {own:.0f} µs | {other:.0f} µs | {other / own:.1f}x | 1.5x |", flush=True)
-    paths = [write_source(folder / f"small{n}", 5000, n) for n in range(5000)]
-    many = paths, [1] * 5000, 10**6
+    paths = [write_source(folder / f"small{n}", 5000, n) for n in range(5 if QUICK else 5000)]
+    many = paths, [1] * len(paths), 10**6
     for work, state in (
         ("first batch from 5,000 sources, under `ulimit -n 1024`", None),
         ("the same, resumed", in_fork(saved_at_half, *many)),

@@ -1,6 +1,7 @@
 """What a ResumableLoader with no workers costs for each micro-batch, beside a plain DataLoader."""
 
 import statistics
+import sys
 import time
 
 import torch
@@ -29,7 +30,7 @@ def main():
         "`global_batches()`": lambda: ours.global_batches(steps=ours.consumed_samples // 32 + 250),
     }
     times = {name: [] for name in passes}
-    for _ in range(15):
+    for _ in range(1 if "--quick" in sys.argv else 15):
         for name, batches in passes.items():
             start = time.process_time()
             for _ in batches():

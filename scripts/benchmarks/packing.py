@@ -17,9 +17,11 @@ from megasamplers.sampling.dealer import deal
 from megasamplers.sampling.sampler import cursor_of
 from tests.support.processes import run_ranks
 
+QUICK = "--quick" in sys.argv
+
 
 def lengths_of(count, longest=4096, mu=6):
-    random, lengths = np.random.default_rng(0), np.empty(count, np.int32)
+    random, lengths = np.random.default_rng(0), np.empty(count // 100 if QUICK else count, np.int32)
     for part in np.array_split(lengths, count // 10**6 + 1):
         part[:] = np.clip(random.lognormal(mu, 1, len(part)), 1, longest)
     return lengths
@@ -47,12 +49,13 @@ def timed(function, repeats=5):
 
 def other_packers(lengths):
     import datasets
-    import lightbinpack
     import pyarrow
     from trl import pack_dataset
 
     as_list = lengths.tolist()
-    for name in ("ffd", "bfd", "obfd"):
+    for name in () if QUICK else ("ffd", "bfd", "obfd"):
+        import lightbinpack
+
         yield f"lightbinpack, {name}", *timed(lambda name=name: len(lightbinpack.pack(as_list, 4096, strategy=name)), 3)
     # TRL moves the tokens as it packs, so they take one byte each here.
     offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
@@ -99,7 +102,7 @@ def balancing():
     documents = Documents(lengths_of(10**6))
     for name, data in (("documents", documents), ("packed", ms.PackedDataset(documents, 4096))):
         plan, ratios = plan_for(data, 512, 64, "balanced"), []
-        for step in range(1, 101):
+        for step in range(1, 3 if QUICK else 101):
             costs = plan.costs_at(np.array([deal(plan, step, rank).positions for rank in range(64)]))[..., 0]
             unbalanced = plan.costs_at(np.arange(*plan.steps.span(step))).reshape(-1, 64).T
             ratios.append([one.sum(axis=1).max() / max(one.sum() / 64, one.max()) for one in (unbalanced, costs)])
@@ -120,7 +123,7 @@ def step_times(rank):
         name: ms.build_dataloader(documents, config, layout=name, hidden_size=64).global_batches()
         for name in ("contiguous", "balanced")
     }
-    for _ in range(30):
+    for _ in range(2 if QUICK else 30):
         for name, walk in walks.items():
             start = time.perf_counter()
             for batch in next(walk):

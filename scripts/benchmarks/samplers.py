@@ -134,7 +134,9 @@ def blend_work(contender, work, total, sources):
 
         order = build() if work == "blend index" else None
         if order:
-            return lambda: {"items": sum(len(order.take(range(at, at + 10**5))) for at in range(0, 10**6, 10**5))}
+            return lambda: {
+                "items": sum(len(order.take(range(at, at + 10**5))) for at in range(0, min(total, 10**6), 10**5))
+            }
         return lambda: {
             "items": len(next(iter(PretrainingSampler(build(), micro_batch_size=MICRO, consumed_samples=total // 2))))
         }

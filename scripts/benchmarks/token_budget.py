@@ -92,7 +92,7 @@ def main():
     arguments = parser.parse_args()
     print("| " + " | ".join(COLUMNS) + " |\n" + "|---" * len(COLUMNS) + "|")
     for name in arguments.lengths:
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
+        with multiprocessing.get_context("fork").Pool(1) as pool:
             print("| " + " | ".join(pool.apply(measure, (name, arguments.samples))) + " |", flush=True)
 
 

@@ -96,7 +96,8 @@ def train(rank, options, config, meeting_place):
 
     parallel_model = nn.parallel.DistributedDataParallel(model)
     for step in loader.global_batches(steps=options.steps):
-        tokens, loss = step.loss_tokens(), torch.zeros(())
+        tokens = step.loss_tokens()
+        loss = torch.zeros(())
         for batch in step:
             share = parallel_model(batch) / tokens
             (share * options.ranks).backward()  # DDP averages over the ranks, and these are parts of a sum.

@@ -12,6 +12,8 @@ import pytest
 import torch
 
 from megasamplers.cli import main
+from tests.support.examples import commands, example, shape_of
+from tests.support.peers import ROOT
 from tests.support.rehearsal import Command, wait_for
 
 LOOPBACK = {"0100007F", "00000000000000000000000001000000"}
@@ -30,8 +32,10 @@ def wait_until_training(command):
     wait_for(training)
 
 
+@pytest.mark.long
 def test_the_default_rehearsal_agrees_listens_only_on_loopback_and_leaves_nothing(tmp_path):
-    with rehearse(tmp_path) as command:
+    ((program, *arguments),) = commands("rehearse")
+    with Command([Path(sys.executable).with_name(program), *arguments], tmp_path) as command:
         addresses = set()
         while command.process.poll() is None:
             addresses |= command.listening()
@@ -44,7 +48,7 @@ def test_the_default_rehearsal_agrees_listens_only_on_loopback_and_leaves_nothin
         r"unbroken +steps 1-32 on 2 ranks.*\nkilled +steps 1-8 on 2.*\nresumed +steps 7-32 on 4", command.stdout
     )
     assert re.search(r"samples repeated +0\nsamples missed +0\nsteps that differ +0\n", command.stdout)
-    assert command.stdout.endswith("The runs agree.\n")
+    assert shape_of(command.stdout).endswith(shape_of(example("rehearse-report")))
     first, last = map(float, re.search(r"loss +from (\S+) to (\S+)", command.stdout).groups())
     assert last < 0.7 * first
 
@@ -53,7 +57,9 @@ def test_a_bare_count_on_other_ranks_shows_its_repeats_and_exits_1(tmp_path):
     text = tmp_path / "mes données [v2].txt"
     text.write_text("".join(f"Línea {number} del texto.\r\n" for number in range(1000)), encoding="utf-8-sig")
     arguments = (f"data.path={text}", "data.max_samples=2.56e2", "resume.bare_count=true", "--json", "resume.ranks=1.0")
-    with rehearse(tmp_path, *arguments) as command:
+    (run,), (test,) = commands("clone")
+    assert test in (ROOT / ".ci/run").read_text()
+    with Command([ROOT / run, *arguments], tmp_path) as command:
         assert command.finish() == 1, command.stderr
         assert command.leftovers() == []
     report = json.loads(command.stdout)

@@ -17,6 +17,7 @@ from megasamplers.cli.rehearse.report import early_repeats, tokens_beyond
 from megasamplers.cli.rehearse.scenario import Mix
 from megasamplers.cli.rehearse.sources import open_dataset, write_pair
 from tests.support import corpora
+from tests.support.examples import commands
 from tests.support.rehearsal import Command, rehearse_forked, scenario_of
 
 PACKED = ("sampler.packing=best_fit", "sampler.layout=balanced")
@@ -61,6 +62,12 @@ def test_a_generated_corpus_resumes_to_the_same_tokens_and_weights(tmp_path, ove
     assert report.agree, report.as_text()
     assert {len(step.samples) for step in report.interrupted} == {32}
     assert len(rows_by_source(report.interrupted)) == 3
+
+
+def test_the_guides_rehearsals_agree(tmp_path_factory):
+    for program, name, *overrides in commands("rehearse-corpus"):
+        report = rehearse_forked(tmp_path_factory.mktemp("run"), *overrides)
+        assert (program, name, report.agree) == ("megasamplers", "rehearse", True), report.as_text()
 
 
 @pytest.mark.parametrize(

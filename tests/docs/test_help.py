@@ -28,7 +28,7 @@ def with_referred(path):
 
 @pytest.mark.parametrize("path", NAMES)
 def test_a_public_name_has_an_example_and_describes_its_arguments_and_errors(path):
-    """The members' docstrings are checked with the reference, in test_docs.py."""
+    """The members' docstrings are checked with the reference, in test_pages.py."""
     thing, text = find(path), with_referred(path)
     assert re.search(r"\A\S.*^ *(>>> |Example:)", thing.__doc__ or "", re.MULTILINE | re.DOTALL)
     if inspect.isclass(thing) and issubclass(thing, Exception):

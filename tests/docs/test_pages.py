@@ -1,7 +1,5 @@
-"""The docs' snippets run, their links lead somewhere, and the reference leaves nothing out."""
+"""The docs' links lead somewhere, and the reference leaves nothing out."""
 
-import doctest
-import importlib
 import pkgutil
 import re
 import subprocess
@@ -9,29 +7,9 @@ import sys
 
 import pytest
 
-import megasamplers as ms
 from megasamplers.config.samplers import LOADER_KEYS, NAMES, keys_of
+from tests.support.examples import PAGES
 from tests.support.peers import ROOT
-from tests.support.run_page import blocks
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-WITH_SNIPPETS = [page for page in PAGES if any(block[0] in ("python", "console") for block in blocks(page))]
-WITH_EXAMPLES = [file for file in sorted((ROOT / "megasamplers").rglob("*.py")) if ">>>" in file.read_text()]
-
-
-@pytest.mark.parametrize("page", WITH_SNIPPETS, ids=lambda page: page.name)
-def test_the_snippets_run(page, tmp_path):
-    (tmp_path / "scripts").symlink_to(ROOT / "scripts")  # As in a checkout.
-    command = [sys.executable, ROOT / "tests/support/run_page.py", page]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-
-
-@pytest.mark.parametrize("file", WITH_EXAMPLES, ids=lambda file: file.stem)
-def test_the_docstrings_examples_are_true(file):
-    module = importlib.import_module(".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"))
-    failed, attempted = doctest.testmod(module, extraglobs={name: getattr(ms, name) for name in ms.__all__})
-    assert (failed, attempted > 0) == (0, True)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -3,6 +3,8 @@
 MegatronStrategy needs a GPU. The strategy here calls the data sampler as it does, through NeMo's own functions.
 """
 
+import re
+
 import pytest
 import torch
 from megatron.core import num_microbatches_calculator, parallel_state
@@ -13,10 +15,11 @@ from nemo.lightning.pytorch.strategies.utils import setup_data_sampler
 from nemo.utils import AppState
 from omegaconf import OmegaConf
 
-from megasamplers import ResumableLoader, SamplerConfigError, build_dataloader, build_sampler
+from megasamplers import ResumableLoader, SamplerConfigError, ShuffledOrder, build_dataloader, build_sampler
 from megasamplers.integrations.lightning import SamplerCheckpoint
 from megasamplers.integrations.nemo import MegatronDataSampler
 from tests.support import training
+from tests.support.examples import run_example
 from tests.support.processes import run_ranks
 
 
@@ -217,3 +220,15 @@ def test_a_ramp_up_goes_on_and_limit_train_batches_is_in_steps(limit, epochs):
 
     data = PreTraining(MegatronDataSampler(4, 2, 8, [2, 2, 6], sampler="shuffled"))
     assert list(fit_with(data, trainer={"max_epochs": 2}, limit_train_batches=limit).epochs.values()) == epochs
+
+
+def test_the_docstrings_example_and_the_repr():
+    made = []
+    run_example(
+        "MegatronDataSampler",
+        MegatronDataSampler=MegatronDataSampler,
+        MegatronStrategy=lambda **given: made.append(nl.MegatronStrategy(**given)),
+    )
+    loader = made[0].data_sampler.transform_dataloader(torch.utils.data.DataLoader(range(999)))
+    assert (loader.batch_sampler.order, loader.batch_sampler.global_batch_size) == (ShuffledOrder(999), 256)
+    assert re.fullmatch(r"MegatronDataSampler\(.*global_batch_size=256.*\)", repr(made[0].data_sampler))

@@ -6,6 +6,7 @@ import os
 import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -13,18 +14,20 @@ import torch
 
 from megasamplers import BatchSchedule
 from tests.support import peers
+from tests.support.examples import commands
 from tests.support.processes import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:::megatron")
 
 RECIPES = peers.ROOT / "scripts" / "recipes"
+WRITE_CORPUS, TRAIN = commands("megatron-recipe")
 
 
 @contextlib.contextmanager
 def torchrun(processes, *overrides):
     """The recipe's output, step by step. Leaving the block kills whatever is still running."""
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", str(processes)]
-    command = [*launcher, RECIPES / "megatron_gpt.py", "data=corpus", "checkpoint=gpt.pt", *overrides]
+    command = [Path(sys.executable).with_name(TRAIN[0]), *TRAIN[1:], *overrides]
+    command[command.index("--nproc-per-node") + 1] = str(processes)
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}) as run:
         try:
             yield run, (json.loads(line) for line in run.stdout if line.startswith(b"{"))
@@ -49,10 +52,11 @@ def unbroken(_, steps):
 def test_the_recipe_killed_on_two_processes_ends_on_one_as_if_it_had_never_stopped(tmp_path, monkeypatch):
     importlib.import_module("megatron.core")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["megatron_corpus.py", "corpus"])
-    runpy.run_path(str(RECIPES / "megatron_corpus.py"), run_name="__main__")
+    (tmp_path / "scripts").symlink_to(RECIPES.parent)  # As in a checkout.
+    monkeypatch.setattr(sys, "argv", WRITE_CORPUS[1:])
+    runpy.run_path(sys.argv[0], run_name="__main__")
 
-    with torchrun(2, "steps=1000000") as (_, records):
+    with torchrun(2) as (_, records):
         before = [next(records) for _ in range(10)]  # Well into the ramp-up.
     schedule = BatchSchedule.rampup(4, 4, 96, 16)
     saved = schedule.steps_in(torch.load("gpt.pt", weights_only=True)["loader"]["consumed_samples"])

@@ -21,7 +21,8 @@ from megasamplers import (
     build_dataloader,
     build_sampler,
 )
-from tests.support.corpora import write_sources
+from tests.support.corpora import documents, write_pair, write_sources
+from tests.support.examples import example
 from tests.support.processes import run_ranks
 
 SIZES = {"micro_batch_size": 2, "global_batch_size": 8}
@@ -269,6 +270,20 @@ def test_a_corpus_needs_no_build_dataset_and_resumes_after_a_kill(n, tmp_path_fa
     for part, run in (("valid", n.trainer_for().validate), ("test", n.trainer_for().test)):
         run(model := n.Model(cfg), verbose=False)
         assert model.evaluated == [row for b in rows(part) for row in b["tokens"][~b["is_padding"]].tolist()] != []
+
+
+def test_the_guides_corpus_gives_all_three_splits(n, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("data")
+    for seed, name in enumerate(("web", "code")):
+        write_pair(f"data/{name}", documents(1000, seed, shortest=4100, longest=4200))
+    model = corpus_model(n)({**OmegaConf.create(example("nemo-corpus")), **SIZES})
+    model.setup_training_data(model.cfg.data)
+    model.setup_validation_data(model.cfg.data)
+    model.setup_test_data(model.cfg.data)
+    loaders = model.train_dataloader(), model.val_dataloader(), model.test_dataloader()
+    assert [next(iter(loader))["tokens"].shape for loader in loaders] == [(2, 4096)] * 3
+    assert [len(loader.dataset) // 10 for loader in loaders[1:]] == [6, 0]
 
 
 def test_a_corpus_takes_nemos_other_keys_also_beside_hydras_group(n, tmp_path):

@@ -1,47 +1,79 @@
-"""Runs the snippets of one Markdown page, in order, in the current folder.
+"""The examples in the docs and docstrings, for the tests that run them.
 
-Python blocks share a namespace. A block with title="NAME" is written to that file, and one with env="NAME" runs in
-that environment of scripts/setup. In a console block each `$` command is run, and must print what follows it.
+A key on a block's fence says how it is run:
+
+    none           `python` blocks run in order in one namespace. In a `console` block each `$` command must print
+                   what follows it.
+    title="FILE"   It is written to that file, for the blocks after it.
+    env="NAME"     It runs by itself, in that environment of scripts/setup.
+    ranks="N"      It runs on N processes.
+    from="FILE"    It is an excerpt of a script that the page runs.
+    test="NAME"    It needs more than the page gives. A test fetches it by that name, as it does a docstring's
+                   `Example::` by the name of its class or function.
 """
 
-import os
+import ast
+import functools
 import re
-import subprocess
-import sys
-import types
-from pathlib import Path
+import shlex
+import textwrap
+from typing import NamedTuple
 
-sys.path.insert(0, str(Path(__file__).parents[2]))
+from tests.support.peers import ROOT
 
-from tests.support.peers import python_with
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SOURCES = sorted((ROOT / "megasamplers").rglob("*.py"))
+
+
+class Block(NamedTuple):
+    language: str
+    key: str
+    value: str
+    text: str
 
 
 def blocks(page):
-    return re.findall(r'^```(\w+)(?: (\w+)="(.*)")?\n((?:.*\n)*?)```$', page.read_text(), re.MULTILINE)
+    found = re.findall(r'^```(\w+)(?: (\w+)="(.*)")?\n((?:.*\n)*?)```$', page.read_text(), re.MULTILINE)
+    assert 2 * len(found) == page.read_text().count("```"), f"{page.name} has a fence of another form"
+    return [Block(*block) for block in found]
 
 
-def run_console(text):
-    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    for entry in re.split(r"^\$ ", text.replace("\\\n", ""), flags=re.MULTILINE)[1:]:
-        command, _, expected = entry.partition("\n")
-        result = subprocess.run(command, shell=True, env=environment, capture_output=True, text=True)
-        output = result.stdout + result.stderr
-        assert output.strip() == expected.strip(), f"$ {command}\n{output}"
+@functools.cache
+def named_examples():
+    found = [(block.value, block.text) for page in PAGES for block in blocks(page) if block.key == "test"]
+    for file in (file for file in SOURCES if "Example" in file.read_text()):
+        for node in ast.walk(ast.parse(file.read_text())):
+            text = isinstance(node, ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node)
+            if text and (match := re.search(r"^Example:+\n+", text, re.MULTILINE)):
+                found.append((node.name, textwrap.dedent(text[match.end() :])))
+    assert len(dict(found)) == len(found), "two examples have one name"
+    return dict(found)
 
 
-def run_page(page):
-    module = sys.modules["page"] = types.ModuleType("page")  # Checkpoints pickle classes by their module's name.
-    module.__file__ = str(page)
-    for language, key, value, text in blocks(page):
-        if key == "title":
-            Path(value).write_text(text)
-        elif key == "env":
-            subprocess.run([python_with(value), "-c", text], check=True)
-        elif language == "console":
-            run_console(text)
-        elif language == "python":
-            exec(compile(text, page, "exec"), vars(module))
+def example(name):
+    return named_examples()[name]
 
 
-if __name__ == "__main__":
-    run_page(Path(sys.argv[1]))
+def commands(name):
+    """The words of each command in a shell block."""
+    return [shlex.split(line, comments=True) for line in example(name).replace("\\\n", "").splitlines()]
+
+
+def run_example(name, **given):
+    """Runs Python with the names that it takes for granted, and returns its own."""
+    exec(example(name), given)
+    return given
+
+
+def shape_of(output):
+    """For a report whose figures vary from run to run."""
+    return re.sub(r"\d[\d,.]*(e-\d+)?", "N", output.strip())
+
+
+def under_torchrun(words):
+    """The number of processes and what Python is given, as torchrun's own parser reads them."""
+    from torch.distributed.run import parse_args
+
+    assert words[0] == "torchrun"
+    found = parse_args(words[1:])
+    return int(found.nproc_per_node), [*["-m"] * found.module, found.training_script, *found.training_script_args]

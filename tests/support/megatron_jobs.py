@@ -27,11 +27,11 @@ from tests.support.peers import PEERS, ROOT
 from tests.support.processes import run_ranks
 
 SCRIPT = str(ROOT / "tests/support/megatron_script.py")
+TINY_MODEL = "--num-layers 1 --hidden-size 8 --num-attention-heads 2 --seq-length 8 --max-position-embeddings 8"
 ARGUMENTS = f"""
     --distributed-backend gloo --transformer-impl local --use-cpu-initialization --no-one-logger
     --no-masked-softmax-fusion --no-bias-gelu-fusion --no-bias-dropout-fusion --no-rope-fusion
-    --no-gradient-accumulation-fusion --no-persist-layer-norm --no-save-rng --no-load-rng
-    --num-layers 1 --hidden-size 8 --num-attention-heads 2 --seq-length 8 --max-position-embeddings 8
+    --no-gradient-accumulation-fusion --no-persist-layer-norm --no-save-rng --no-load-rng {TINY_MODEL}
     --tokenizer-type NullTokenizer --vocab-size {VOCABULARY} --num-workers 0 --micro-batch-size 2 --lr 1e-3
     --eval-iters 1 --eval-interval 4 --save-interval 100 --ckpt-format torch --override-opt_param-scheduler
 """
