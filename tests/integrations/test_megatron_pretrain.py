@@ -187,8 +187,9 @@ def test_a_corpus_resumes_as_if_it_had_never_stopped_and_is_not_mixed_up_with_me
     assert min(server.pretrain(f"{RUN} --load {halfway(None)[0]}", keys="name=corpus strict=false").rows()) == 7
 
 
-def test_a_corpus_validates_in_full_on_each_set_of_its_own(server):
-    paths = "--train-data-path web --valid-data-path code math --multiple-validation-sets --full-validation"
+@pytest.mark.parametrize("sets", ["code math", "3 code 1 math"])
+def test_a_corpus_validates_in_full_on_each_set_of_its_own(server, sets):
+    paths = f"--train-data-path web --valid-data-path {sets} --multiple-validation-sets --full-validation"
     sizes = "--global-batch-size 1 --micro-batch-size 1 --train-iters 1 --seq-length 100 --max-position-embeddings 100"
     rows = server.pretrain(f"{paths} {sizes}", keys="name=corpus").seen(training=False)[1]
     tokens = [token for (row,) in rows for token in row]

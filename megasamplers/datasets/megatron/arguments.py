@@ -32,16 +32,21 @@ def data_paths(arguments: Mapping[str, Any]) -> tuple[dict[str, list[str] | None
         raise SamplerConfigError(f"The job's list of data paths can't be read: {error}") from None
 
 
+def paths_and_weights(words: list[str]) -> tuple[list[str], list[float]]:
+    """As Megatron reads a list: there are weights only if every other word is a number."""
+    try:
+        return words[1::2], _shares([float(word) for word, _ in zip(words[::2], words[1::2], strict=True)])
+    except ValueError:
+        return words, []
+
+
 def blend_from(arguments: Mapping[str, Any], samples: int, open_file: Callable[[str], Any]) -> Blend:
     """For a run of that many samples. `open_file` gives the documents at a prefix."""
     lists, split = data_paths(arguments)
     words = [str(word).strip() for word in lists["train"] or ()]
     if not words or arguments.get("mock_data"):
         words, split = [MOCK], "1,1,1"
-    try:
-        paths, weights = words[1::2], _shares([float(word) for word, _ in zip(words[::2], words[1::2], strict=True)])
-    except ValueError:
-        paths, weights = words, []
+    paths, weights = paths_and_weights(words)
     share = _shares([float(word) for word in re.findall(r"[.0-9]+", split or "1")])[0]
 
     def source(path: str, wanted: int | None) -> Source:

@@ -10,7 +10,7 @@ from typing import Any
 from megasamplers.config import build_sampler
 from megasamplers.config.keys import LOADER_KEYS
 from megasamplers.config.megatron import Job
-from megasamplers.datasets.megatron.arguments import PARTS, data_paths
+from megasamplers.datasets.megatron.arguments import PARTS, data_paths, paths_and_weights
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import SequentialOrder
 from megasamplers.tokens.corpus import Corpus
@@ -84,7 +84,7 @@ def build_corpus(job: Job, settings: dict[str, Any], sizes: Any, tokenizer: Any)
         else:  # Other files, all of which are held out, and which the training's weights don't name.
             own = config | {"weights": None, "temperature": None, "split": None}
             several = part == "valid" and job["multiple_validation_sets"]
-            each = [[path] for path in paths] if several else [paths]
+            each = [[path] for path in paths_and_weights(paths)[0]] if several else [paths]
             datasets = [_held_out(own | {"data_path": one}, "train", part, sizes[place], pad) for one in each]
             parts.append(datasets if several else datasets[0])
     return parts
