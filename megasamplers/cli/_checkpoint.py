@@ -41,6 +41,8 @@ class _Unpickler(pickle.Unpickler):
     """torch.load(weights_only=True) would refuse most Lightning checkpoints, and read every tensor of the others."""
 
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("_codecs", "encode"):  # How bytes are pickled, such as a LoaderState's.
+            return lambda text, _: str.encode(text, "latin-1")
         return type("Inert", (_Inert,), {})  # A new one each time, because a pickle may set attributes on it.
 
     def persistent_load(self, identifier: Any) -> None:
@@ -74,15 +76,19 @@ def read_checkpoint(path: str, part: IO[bytes] | None = None) -> Any:
         raise SamplerConfigError(f"{path} is damaged, or is not a torch checkpoint: {error}.") from None
 
 
-def states_in(tree: Any) -> dict[str, dict[str, Any]]:
+def states_in(tree: Any, file: str) -> dict[str, dict[str, Any]]:
     """Every sampler state in nested dicts and lists, by its path of keys."""
     found, seen = {}, set()
+    unpacked = []  # Kept, so that no other object gets an id in `seen`.
     queue: deque[tuple[tuple[str, ...], Any]] = deque([((), tree)])
     while queue:
         path, node = queue.popleft()
         if id(node) in seen or len(path) > MAX_DEPTH:
             continue
         seen.add(id(node))
+        packed = node.get("bytes") if isinstance(node, dict) and len(node) == 1 else None
+        if isinstance(packed, bytes) and packed.startswith(b"PK"):  # What a LoaderState saved.
+            unpacked.append(node := read_checkpoint(file, io.BytesIO(packed)))
         if isinstance(node, dict) and "consumed_samples" in node and ("version" in node and "name" not in node):
             found["/".join(path)] = dict(node)
             if "order" in node:

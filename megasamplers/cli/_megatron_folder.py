@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-import io
 import re
 from pathlib import Path
 from typing import Any
 
-from megasamplers.cli._checkpoint import MAX_PICKLE, attributes_of, read_checkpoint
+from megasamplers.cli._checkpoint import attributes_of, read_checkpoint
+from megasamplers.cli._distributed import entries, is_distributed
 from megasamplers.errors import SamplerConfigError
 
 _TRACKER = "latest_checkpointed_iteration.txt"
+
+
+def may_be_megatrons(path: Path) -> bool:
+    """Any folder may, but for a distributed checkpoint without the files that Megatron adds to one."""
+    marked = any((path / name).is_file() for name in ("metadata.json", "common.pt"))
+    return path.is_dir() and (marked or not is_distributed(path))
 
 
 def iteration_folder(path: Path) -> Path:
@@ -34,7 +40,7 @@ def bridges_state(folder: Path) -> Any:
 def saved_arguments(folder: Path) -> tuple[dict[str, Any], Any]:
     """Megatron-LM's arguments, and the iteration."""
     files = [*folder.glob("common.pt"), *sorted(folder.glob("mp_rank_*/model_optim_rng.pt"))]
-    if not files and not (folder / ".metadata").is_file():
+    if not files and not is_distributed(folder):
         raise SamplerConfigError(
             f"{folder} is not a checkpoint of Megatron. Give the folder that --save names, or an iter_* folder in it."
         )
@@ -45,17 +51,6 @@ def saved_arguments(folder: Path) -> tuple[dict[str, Any], Any]:
 
 
 def _common_state(folder: Path) -> Any:
-    """In the torch_dist format, all that isn't a tensor is one entry, whose place the metadata gives."""
-    places = attributes_of(read_checkpoint(str(folder / ".metadata"))).get("storage_data")
-    for key, place in places.items() if isinstance(places, dict) else ():
-        if str(attributes_of(key).get("fqn")).startswith("common_state/"):
-            place = attributes_of(place)
-            try:
-                with open(file := folder / Path(place["relative_path"]).name, "rb") as stream:
-                    stream.seek(place["offset"])
-                    entry = stream.read(min(place["length"], MAX_PICKLE))
-            except (OSError, KeyError, TypeError, ValueError) as error:
-                raise SamplerConfigError(f"{folder} is damaged or incomplete: {error}.") from None
-            shards = read_checkpoint(str(file), io.BytesIO(entry))
-            return shards[0] if isinstance(shards, list) and shards else None
-    return None
+    """In the torch_dist format, all that isn't a tensor is one entry."""
+    shards = next(iter(entries(folder, lambda name: name.startswith("common_state/")).values()), None)
+    return shards[0] if isinstance(shards, list) and shards else None

@@ -7,13 +7,16 @@ import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from megasamplers._files import read_tree
 from megasamplers._values import MAX_SAMPLES, shown, whole
 from megasamplers.cli._balance import COST_KEYS, needed_for_costs, with_costs
 from megasamplers.cli._checkpoint import is_checkpoint, read_checkpoint, states_in
+from megasamplers.cli._distributed import loader_states
 from megasamplers.cli._megatron import MegatronRun, read_megatron
+from megasamplers.cli._megatron_folder import may_be_megatrons
 from megasamplers.cli._overrides import with_overrides
 from megasamplers.cli._rebuild import AmbiguousStateError, builder_for, layers
 from megasamplers.cli._sources import Sources, sources_of
@@ -26,9 +29,9 @@ from megasamplers.sampling.state import read_count, read_plan
 
 _INPUT_HELP = """\
 FILE is a sampler's config (YAML or JSON; flat, or under `sampler:`), or saved state (JSON, a torch or Lightning
-checkpoint, or a checkpoint folder of Megatron or Hugging Face's Trainer). KEY=VALUE pairs override it, or stand in
-for it. A config needs total_samples or a data_path, and data_parallel_size if that isn't 1. Overrides on saved state
-apply from its position on, as at a restart."""
+checkpoint, or a folder of Megatron, Hugging Face's Trainer or torch.distributed.checkpoint). KEY=VALUE pairs override
+it, or stand in for it. A config needs total_samples or a data_path, and data_parallel_size if that isn't 1. Overrides
+on saved state apply from its position on, as at a restart."""
 
 
 @dataclass(frozen=True)
@@ -129,7 +132,7 @@ def read_run(
     if not inputs and not state_file:
         raise SamplerConfigError("Give a config file, saved state, or KEY=VALUE settings. See --help.")
     files, state_file = [_trainers_file(path) for path in files], state_file and _trainers_file(state_file)
-    folders = [path for path in (*files, state_file) if path and os.path.isdir(os.path.expanduser(path))]
+    folders = [path for path in (*files, state_file) if path and may_be_megatrons(Path(os.path.expanduser(path)))]
     megatron = read_megatron(folders[0]) if folders else None
 
     def read(path: str, key: str | None) -> tuple[dict[str, Any], dict[str, Any] | None]:
@@ -165,10 +168,11 @@ def read_run(
 
 
 def _trainers_file(path: str) -> str:
-    """The state in a checkpoint folder of Hugging Face's Trainer. Any other path is returned as it is."""
+    """The file with the state in a folder of Hugging Face's or Lightning's Trainer. Any other path is kept."""
     folder = os.path.expanduser(path)
-    if os.path.isfile(file := os.path.join(folder, "sampler_state.json")):
-        return file
+    for name in ("sampler_state.json", "meta.pt"):
+        if os.path.isfile(file := os.path.join(folder, name)):
+            return file
     if os.path.isfile(os.path.join(folder, "trainer_state.json")):
         raise SamplerConfigError(f"{path} has no sampler_state.json. Give a checkpoint that SamplerTrainerMixin saved.")
     return path
@@ -187,9 +191,11 @@ def _builder_from(settings: dict[str, Any]) -> Callable[..., Sampler]:
 def _read(path: str, key: str | None) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """A config, or a state."""
     path = os.path.expanduser(path)
-    binary = is_checkpoint(path)
-    tree = read_checkpoint(path) if binary else read_tree(path)
-    states = {name: state for name, state in states_in(tree).items() if key is None or key in name}
+    if binary := os.path.isdir(path):
+        tree = loader_states(Path(path))
+    else:
+        tree = read_checkpoint(path) if (binary := is_checkpoint(path)) else read_tree(path)
+    states = {name: state for name, state in states_in(tree, path).items() if key is None or key in name}
     states = {key: states[key]} if key in states else states
     if not states and (binary or key or not isinstance(tree, dict) or not tree):
         what = "no sampler's state" if binary or key else "neither a config nor a sampler's state"

@@ -1,6 +1,8 @@
 """torch.distributed.checkpoint and device meshes, on real processes."""
 
 import itertools
+import json
+import os
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import megasamplers as ms
 from megasamplers.integrations.checkpoint import LoaderState
 from megasamplers.ranks import data_parallel_group
+from tests.support.megatron_jobs import command
 from tests.support.processes import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -84,6 +87,27 @@ def test_fsdp2_with_tensor_parallelism_resumes_on_another_mesh(tmp_path):
     for step in resumed[0]:
         assert sorted(i for each in resumed for i in each[step]) == sorted(unbroken[0][step] + unbroken[2][step])
     torch.testing.assert_close(results[0][1][0], results[0][0][0], rtol=0, atol=1e-10)
+    shown = json.loads(command(f"show {tmp_path} --step 5 --json")[1])["ranks"]
+    assert [sum(rank["micro_batches"], []) for rank in shown] == [unbroken[0][5], unbroken[2][5]]  # noqa: RUF017
+
+
+def test_the_commands_choose_among_saved_loaders_and_say_when_there_is_none(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    loaders = {name: ms.build_dataloader(range(44), RANDOM, consumed_samples=n) for name, n in (("a", 8), ("b", 16))}
+    dcp.save({"data": {name: LoaderState(loader) for name, loader in loaders.items()}}, checkpoint_id="two")
+    assert "--key: data.a, data.b" in command("plan two")[1]
+    torch.save({"b": LoaderState(loaders["b"]).state_dict(), "image": {"bytes": b"PNG"}}, "one.pt")
+    for line in (
+        "two --key data.b",
+        "one.pt",
+        "name=random total_samples=44 micro_batch_size=4 --state two --key data.b",
+    ):
+        assert json.loads(command(f"plan {line} --json")[1])["consumed_samples"] == 16
+    dcp.save({"loader": loaders["a"]}, checkpoint_id="bare")
+    os.truncate("two/__0_0.distcp", 100)
+    for folder, message in (("bare", "holds no LoaderState"), ("two", "damaged")):
+        code, output = command(f"plan {folder}")
+        assert code == 2 and message in output
 
 
 @WRAPPERS

@@ -1,5 +1,6 @@
 """A resume on other hardware needs no edit: accumulation, dropout, device meshes, and strategies that restore late."""
 
+import json
 import sys
 from unittest import mock
 
@@ -8,6 +9,7 @@ import torch
 from torch.distributed.fsdp import fully_shard
 
 import megasamplers as ms
+from tests.support.megatron_jobs import command
 from tests.support.processes import run_ranks
 
 RAMP = {"rampup_batch_size": [2, 2, 6]}  # Its first step is too small for two ranks.
@@ -106,6 +108,8 @@ def test_a_model_parallel_strategy_gives_its_mesh_and_restores_late(t, tmp_path)
     assert unbroken == peer and list(first) == [step for step in unbroken if step > 4] != []
     assert all(sorted(first[step] + second[step]) == sorted(unbroken[step]) for step in first)
     torch.testing.assert_close(resumed_weight, weight, rtol=0, atol=1e-9)
+    (shown,) = json.loads(command(f"show {tmp_path}/step=4.ckpt --step 5 --json")[1])["ranks"]  # It is a folder.
+    assert [index for batch in shown["micro_batches"] for index in batch] == unbroken[5]
 
 
 @pytest.mark.parametrize(("name", "sizes"), [("shuffled", (2, 4)), ("batch", (8, 1))])
