@@ -9,7 +9,7 @@ import griffe
 def on_page_markdown(markdown, **_):
     """The site holds only docs/, so a link out of it becomes its text. Most keys on a fence are for the tests."""
     markdown = re.sub(r"\[([^\]]*)\]\(\.\./[^)]*\)", r"\1", markdown)
-    return re.sub(r'^(```\w+.*?) (?:env|ranks|from|test)="[^"]*"', r"\1", markdown, flags=re.MULTILINE)
+    return re.sub(r'^(```\w+.*?) (?:ranks|from|test)="[^"]*"', r"\1", markdown, flags=re.MULTILINE)
 
 
 class Docstrings(griffe.Extension):

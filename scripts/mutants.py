@@ -190,16 +190,7 @@ def run(tests, mutant=None):
                 os.dup2(output.fileno(), 1)
                 if mutant:
                     put_in(mutant)
-                options = [
-                    "-xq",
-                    "--tb=line",
-                    "--assert=plain",
-                    "-p",
-                    "no:cacheprovider",
-                    "-p",
-                    "timeout",
-                    "--timeout=60",
-                ]
+                options = ["-xq", "--tb=line", "--assert=plain", "-p", "no:cacheprovider", "--timeout=60"]
                 status = pytest.main([*options, "-k", " or ".join(names), *sorted({f"tests/{file}" for file in files})])
                 sys.stdout.flush()
             finally:
@@ -212,7 +203,6 @@ def run(tests, mutant=None):
 def main(words):
     os.chdir(ROOT)
     os.environ["OMP_NUM_THREADS"] = "1"  # As in conftest.py, which comes too late here.
-    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # Finding them takes longer than most of these tests.
     stale = [bug for bug, mutant in MUTANTS.items() if mutant.path.read_text().count(mutant.right) != 1]
     if stale:
         sys.exit(f"The code no longer has the right text exactly once for: {'; '.join(stale)}. Update {__file__}.")

@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 
@@ -6,8 +7,11 @@ import pytest
 # Tests fork, and OpenMP's threads don't survive that. Nothing here is large enough to gain from them.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # Huge pages for torch, whose largest permutations wait on memory.
-# Python's default would spend a fifth of every large import on looking for garbage.
+# The frameworks make millions of objects, which Python would search for garbage during each import, in each fork and
+# at exit.
 gc.set_threshold(50_000)
+os.register_at_fork(after_in_child=gc.freeze)
+atexit.register(gc.freeze)
 
 
 def pytest_collection_modifyitems(items):

@@ -18,7 +18,7 @@ import torch
 import megasamplers as ms
 from tests.support.corpora import write_pair
 from tests.support.examples import PAGES, SOURCES, blocks, commands, example, named_examples, run_example
-from tests.support.peers import ROOT, python_with
+from tests.support.peers import ROOT
 from tests.support.processes import run_ranks
 
 
@@ -61,8 +61,6 @@ def run_page(page):
             case "python", "from", file, text:
                 assert f"$ python {file}" in page.read_text()
                 check_excerpt(text, file)
-            case "python", "env", name, text:
-                subprocess.run([python_with(name), "-c", text], check=True)
             case "python", "ranks", size, text:
                 run_ranks(int(size), lambda _, text=text: exec(text, vars(module)))
             case "python", "", _, text:

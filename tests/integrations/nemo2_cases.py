@@ -232,3 +232,7 @@ def test_the_docstrings_example_and_the_repr():
     loader = made[0].data_sampler.transform_dataloader(torch.utils.data.DataLoader(range(999)))
     assert (loader.batch_sampler.order, loader.batch_sampler.global_batch_size) == (ShuffledOrder(999), 256)
     assert re.fullmatch(r"MegatronDataSampler\(.*global_batch_size=256.*\)", repr(made[0].data_sampler))
+
+
+def test_the_guides_example():
+    assert on_ranks(1, lambda: len(run_example("nemo-2")["loader"])) == 8

@@ -1,6 +1,5 @@
 """Runs the tests of the integrations on the frameworks' other versions."""
 
-import os
 import subprocess
 
 import pytest
@@ -15,8 +14,7 @@ def check_passes(overlay, package, version, *files):
     )
     paths = [f"tests/integrations/{file}" for file in files]
     command = [python_with(overlay), "-c", code, "-q", "-p", "no:cacheprovider", "--tb=short", "--show-capture=no"]
-    plain = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}  # Plug-ins of packages that the overlay replaces fail.
-    done = subprocess.run([*command, *paths], cwd=ROOT, env=plain, capture_output=True, text=True)
+    done = subprocess.run([*command, *paths], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
 
 

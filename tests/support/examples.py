@@ -5,7 +5,6 @@ A key on a block's fence says how it is run:
     none           `python` blocks run in order in one namespace. In a `console` block each `$` command must print
                    what follows it.
     title="FILE"   It is written to that file, for the blocks after it.
-    env="NAME"     It runs by itself, in that environment of scripts/setup.
     ranks="N"      It runs on N processes.
     from="FILE"    It is an excerpt of a script that the page runs.
     test="NAME"    It needs more than the page gives. A test fetches it by that name, as it does a docstring's

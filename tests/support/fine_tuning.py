@@ -1,6 +1,5 @@
 """Fine-tunes a shrunk distilgpt2 on real text, and records what reaches it. Importing it imports transformers."""
 
-import gc
 import os
 import signal
 from dataclasses import dataclass
@@ -60,7 +59,6 @@ def on_ranks(size, function):
     """An Accelerator is global to its process, so every Trainer is made in a fork."""
 
     def main(rank):
-        gc.freeze()  # Each train() collects garbage, and would go through all that was imported.
         if size > 1:
             place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
             os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1")
