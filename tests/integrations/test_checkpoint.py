@@ -94,13 +94,13 @@ def test_fsdp2_with_tensor_parallelism_resumes_on_another_mesh(tmp_path):
 def test_the_commands_choose_among_saved_loaders_and_say_when_there_is_none(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     loaders = {name: ms.build_dataloader(range(44), RANDOM, consumed_samples=n) for name, n in (("a", 8), ("b", 16))}
-    dcp.save({"data": {name: LoaderState(loader) for name, loader in loaders.items()}}, checkpoint_id="two")
-    assert "--key: data.a, data.b" in command("plan two")[1]
+    dcp.save({name: LoaderState(loader) for name, loader in loaders.items()}, checkpoint_id="two")
+    assert "--key: a, b" in command("plan two")[1]
     torch.save({"b": LoaderState(loaders["b"]).state_dict(), "image": {"bytes": b"PNG"}}, "one.pt")
     for line in (
-        "two --key data.b",
+        "two --key b",
         "one.pt",
-        "name=random total_samples=44 micro_batch_size=4 --state two --key data.b",
+        "name=random total_samples=44 micro_batch_size=4 --state two --key b",
     ):
         assert json.loads(command(f"plan {line} --json")[1])["consumed_samples"] == 16
     dcp.save({"loader": loaders["a"]}, checkpoint_id="bare")
