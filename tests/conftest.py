@@ -1,17 +1,20 @@
-import atexit
-import gc
 import os
+import runpy
+from pathlib import Path
 
 import pytest
 
 # Tests fork, and OpenMP's threads don't survive that. Nothing here is large enough to gain from them.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # Huge pages for torch, whose largest permutations wait on memory.
-# The frameworks make millions of objects, which Python would search for garbage during each import, in each fork and
-# at exit.
-gc.set_threshold(50_000)
-os.register_at_fork(after_in_child=gc.freeze)
-atexit.register(gc.freeze)
+PATH, STARTUP = os.environ.get("PYTHONPATH", ""), Path(__file__).parent / "support/startup"
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), PATH]))
+runpy.run_path(str(STARTUP / "sitecustomize.py"))
+
+
+@pytest.fixture
+def plain_python(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", PATH)
 
 
 def pytest_collection_modifyitems(items):

@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.usefixtures("plain_python")
+
 PLAN = ["plan", "name=shuffled", "total_samples=9", "micro_batch_size=1"]
 LONG = ["show", "name=shuffled", "total_samples=9999", "micro_batch_size=9999", "--step", "1", "--json"]
 

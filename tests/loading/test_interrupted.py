@@ -66,6 +66,6 @@ print([len(next(one)) for one in passes])
 """
 
 
-def test_a_script_that_ends_in_the_middle_of_a_dispatched_pass_ends_quietly():
+def test_a_script_that_ends_in_the_middle_of_a_dispatched_pass_ends_quietly(plain_python):
     result = subprocess.run([sys.executable, "-c", HOLDS_A_PASS], capture_output=True, text=True)
     assert (result.returncode, result.stdout, result.stderr) == (0, "[2, 1]\n", "")

@@ -61,7 +61,10 @@ def fit(cfg, folder=None, crash_after=None, checkpoint=None, **options):
         saving = {"monitor": "step", "mode": "max", "every_n_train_steps": 1, "every_n_epochs": 0, "save_top_k": -1}
         saving |= {"filename": "{step}-{consumed_samples}", "save_nemo_on_train_end": False}
         resuming = {"resume_if_exists": True, "resume_ignore_no_checkpoint": True, "create_tensorboard_logger": False}
-        exp_manager(trainer, {"explicit_log_dir": str(folder), "checkpoint_callback_params": saving, **resuming})
+        where = {"explicit_log_dir": str(folder), "seconds_to_sleep": 0}
+        exp_manager(trainer, {"checkpoint_callback_params": saving, **where, **resuming})
+        if torch.distributed.is_initialized():
+            torch.distributed.barrier()  # In place of the five seconds that the other ranks would give the first.
     model = Model(cfg, trainer)
     try:
         trainer.fit(model, ckpt_path=checkpoint)
