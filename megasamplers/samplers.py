@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from megasamplers._help import arguments_as_for
 from megasamplers._values import choice, shown, whole
 from megasamplers.compat.assignable import SIZES, AssignableBudget, AssignableSizes
 from megasamplers.errors import SamplerConfigError
@@ -99,6 +100,7 @@ class PretrainingSampler(AssignableSizes):
             cursor.move(cursor.count, cursor.plan and replace(cursor.plan, costs=self._costs))
 
 
+@arguments_as_for(PretrainingSampler)
 class EvaluationSampler(AssignableSizes):
     """Every sample once and in order, from 0 on every pass. The last step is filled with -1, so ranks stay equal.
 
@@ -145,6 +147,7 @@ class EvaluationSampler(AssignableSizes):
         return SequentialOrder(self.total_samples)
 
 
+@arguments_as_for(PretrainingSampler)
 class TokenBudgetSampler(AssignableBudget):
     """Batches of samples of similar length, each within a budget of tokens.
 

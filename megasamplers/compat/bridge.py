@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
+from megasamplers._help import arguments_as_for
 from megasamplers._values import choice, flag, whole
+from megasamplers.compat import nemo
 from megasamplers.compat.dropin import DropIn
 from megasamplers.compat.megatron import (
     MegatronPretrainingRandomSampler,
@@ -33,6 +35,7 @@ __all__ = [
 ]
 
 
+@arguments_as_for(nemo.BaseMegatronSampler)
 class MegatronPretrainingBatchSampler(DropIn):
     """A rank's whole share of each step, from one shuffle of the dataset per epoch. Padding is -1.
 
@@ -102,6 +105,7 @@ class MegatronPretrainingBatchSampler(DropIn):
             raise
 
 
+@arguments_as_for(MegatronPretrainingBatchSampler)
 def build_pretraining_data_loader(
     dataset: Any,
     consumed_samples: int,
@@ -130,7 +134,7 @@ def build_pretraining_data_loader(
         dataloader_type: "single", "cyclic" or "batch". "external" gives back the dataset itself.
         data_sharding: For "cyclic", whether each rank shuffles a bucket of its own.
         num_workers: DataLoader's option.
-        worker_init_fn: Likewise.
+        worker_init_fn: DataLoader's option.
         collate_fn: Likewise.
         pin_memory: Likewise.
         persistent_workers: Likewise.

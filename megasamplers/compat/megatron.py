@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from megasamplers._help import arguments_as_for
+from megasamplers.compat import nemo
 from megasamplers.compat.dropin import DropIn, RandomDropIn, SequentialDropIn
 from megasamplers.errors import SamplerConfigError
 from megasamplers.sampling.layout import Layout
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
     from torch.utils.data import DataLoader
 
 
+@arguments_as_for(nemo.BaseMegatronSampler)
 class MegatronPretrainingSampler(SequentialDropIn):
     """`dataloader_type=single`: samples in order, each rank taking its run of every round.
 
@@ -44,6 +47,7 @@ class MegatronPretrainingSampler(SequentialDropIn):
         self._require_samples_left()
 
 
+@arguments_as_for(nemo.MegatronVisionPretrainingRandomSampler)
 class MegatronPretrainingRandomSampler(RandomDropIn):
     """`dataloader_type=cyclic`: each rank shuffles its own bucket, or without `data_sharding` all share one shuffle.
 

@@ -12,7 +12,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from megasamplers._help import arguments_as_for
 from megasamplers._values import choice, flag, suggestion
+from megasamplers.compat import nemo
 from megasamplers.compat.assignable import derived
 from megasamplers.compat.dropin import EXTRAS, DropIn, SequentialDropIn
 from megasamplers.compat.megatron import (
@@ -39,6 +41,7 @@ __all__ = [
 ]
 
 
+@arguments_as_for(MegatronPretrainingSampler)
 class HybridCPMegatronPretrainingSampler(MegatronPretrainingSampler):
     """The sequential sampler, yielding all of a rank's micro-batches of a step as one batch.
 
@@ -77,6 +80,7 @@ class HybridCPMegatronPretrainingSampler(MegatronPretrainingSampler):
         return [offset + start for offset in rounds], [offset + end for offset in rounds]
 
 
+@arguments_as_for(nemo.BaseMegatronSampler)
 class MegatronFullValidationSampler(SequentialDropIn):
     """Every sample once, one at a time and without padding. Low ranks may get one batch more: Megatron expects that.
 

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+from megasamplers._help import arguments_as_for
 from megasamplers.compat.assignable import derived
 from megasamplers.compat.dropin import RandomDropIn, SequentialDropIn
 from megasamplers.errors import SamplerConfigError
@@ -29,7 +30,7 @@ class BaseMegatronSampler(SequentialDropIn):
         data_parallel_rank: With None, it comes from `group`, Megatron, the trainer's mesh or `torch.distributed`.
         data_parallel_size: Likewise.
         drop_last: Whether an epoch leaves out the samples that don't fill its last step.
-        global_batch_size: The samples of all ranks in a step. With None, one micro-batch for each rank.
+        global_batch_size: The samples of all ranks in a step. None, where allowed, is one micro-batch for each.
         rampup_batch_size: Megatron's `[start, increment, samples]`, which ends at `global_batch_size`.
         pad_samples_to_global_batch_size: Without `drop_last`, fills the last step with padding.
         **extras: `group`, `skip_steps` and `skip_samples`, as in PretrainingSampler. To resume from `consumed_samples`
@@ -82,6 +83,7 @@ class BaseMegatronSampler(SequentialDropIn):
         return by_rounds._make_plan(ranks, count, past)
 
 
+@arguments_as_for(BaseMegatronSampler)
 class MegatronPretrainingSampler(BaseMegatronSampler):
     """Samples in order, each rank taking its run of every round. Padding is -1, -2 and so on.
 
@@ -104,6 +106,7 @@ class MegatronPretrainingSampler(BaseMegatronSampler):
             yield count, [index if index >= 0 else padding[-1 - index] for index in batch]
 
 
+@arguments_as_for(BaseMegatronSampler)
 class MegatronCorePretrainingSampler(MegatronPretrainingSampler):
     """The sequential sampler with None as padding, for which Megatron Core's GPTDataset masks the loss.
 
@@ -117,13 +120,15 @@ class MegatronCorePretrainingSampler(MegatronPretrainingSampler):
         return [None] * pad_samples_num
 
 
+@arguments_as_for(BaseMegatronSampler)
 class MegatronPretrainingRandomSampler(RandomDropIn, BaseMegatronSampler):
     """Each rank shuffles its own bucket of the dataset, anew in each epoch. For a new run, prefer ShuffledOrder.
 
     The order depends on the sizes that the run began with, so to change them, load saved state or give the
-    `original_*` sizes. It can't pad. The other arguments and the errors are as for `BaseMegatronSampler`.
+    `original_*` sizes. The other arguments and the errors are as for `BaseMegatronSampler`.
 
     Args:
+        pad_samples_to_global_batch_size: Must be False: it can't pad.
         seed: That of epoch 0. Each later epoch adds 1.
 
     >>> list(MegatronPretrainingRandomSampler(8, 0, 2, data_parallel_rank=1, data_parallel_size=2))
@@ -151,6 +156,7 @@ class MegatronPretrainingRandomSampler(RandomDropIn, BaseMegatronSampler):
         )
 
 
+@arguments_as_for(MegatronPretrainingRandomSampler)
 class MegatronVisionPretrainingRandomSampler(MegatronPretrainingRandomSampler):
     """The random sampler, or without `data_sharding` one shuffle of the whole dataset.
 
@@ -188,6 +194,7 @@ class MegatronVisionPretrainingRandomSampler(MegatronPretrainingRandomSampler):
         )
 
 
+@arguments_as_for(BaseMegatronSampler)
 class BaseMegatronBatchSampler(SequentialDropIn):
     """The base of NeMo's samplers that yield a rank's whole share of each step, for the trainer to cut up.
 
@@ -220,6 +227,7 @@ class BaseMegatronBatchSampler(SequentialDropIn):
         )
 
 
+@arguments_as_for(BaseMegatronSampler)
 class MegatronPretrainingBatchSampler(BaseMegatronBatchSampler):
     """A rank's whole share of each step, from the samples in order, with the ranks taking turns. Padding is -1.
 
@@ -230,6 +238,7 @@ class MegatronPretrainingBatchSampler(BaseMegatronBatchSampler):
     """
 
 
+@arguments_as_for(MegatronPretrainingRandomSampler)
 class MegatronPretrainingRandomBatchSampler(RandomDropIn, BaseMegatronBatchSampler):
     """The random sampler's order, a step at a time. An epoch leaves out what doesn't fill a global batch.
 

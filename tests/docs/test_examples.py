@@ -21,6 +21,8 @@ from tests.support.examples import PAGES, SOURCES, blocks, commands, example, na
 from tests.support.peers import ROOT
 from tests.support.processes import run_ranks
 
+WITH_DOCTESTS = [file for file in SOURCES if re.search(r"^ *>>> ", file.read_text(), re.MULTILINE)]
+
 
 def in_fork(folder, function):
     """Examples change their process. A fork saves importing the frameworks again."""
@@ -84,7 +86,7 @@ def test_a_page_runs(page, tmp_path):
     in_fork(tmp_path, lambda: run_page(page))
 
 
-@pytest.mark.parametrize("file", [file for file in SOURCES if ">>>" in file.read_text()], ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", WITH_DOCTESTS, ids=lambda file: file.stem)
 def test_the_docstrings_examples_are_true(file):
     module = importlib.import_module(".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"))
     failed, attempted = doctest.testmod(module, extraglobs={name: getattr(ms, name) for name in ms.__all__})

@@ -18,19 +18,12 @@ def find(path):
     return getattr(importlib.import_module(module), name)
 
 
-def with_referred(path):
-    """Its own docstring, and those to which it leaves the arguments that it shares."""
-    text, module = inspect.cleandoc(find(path).__doc__ or ""), path.rpartition(".")[0]
-    for name in re.findall(r"\sas\s+for\s+`([\w.]+)`", text):
-        text += "\n" + with_referred(next(p for p in (f"{module}.{name}", f"megasamplers.{name}", name) if p in NAMES))
-    return text
-
-
 @pytest.mark.parametrize("path", NAMES)
 def test_a_public_name_has_an_example_and_describes_its_arguments_and_errors(path):
     """The members' docstrings are checked with the reference, in test_pages.py."""
-    thing, text = find(path), with_referred(path)
-    assert re.search(r"\A\S.*^ *(>>> |Example:)", thing.__doc__ or "", re.MULTILINE | re.DOTALL)
+    thing = find(path)
+    text = inspect.cleandoc(thing.__doc__ or "")
+    assert re.search(r"\A\S.*^(>>> |Example:)", text, re.MULTILINE | re.DOTALL)
     if inspect.isclass(thing) and issubclass(thing, Exception):
         return
     parameters = inspect.signature(thing).parameters.keys()

@@ -41,15 +41,22 @@ def build_dataloader(
 ) -> ResumableLoader:
     """Cuts `dataset.ordered_indices()` into batches, shuffles those in each epoch, and deals them whole to the ranks.
 
-    The other arguments are as for `TokenBudgetSampler`. Pass `evaluation=True` for validation and test sets.
-
     Args:
         dataset: Has `ordered_indices()`, and for `max_tokens` also `num_tokens(index)`. Any `collater` and
             `num_workers` are used.
         shuffle: Whether each epoch reorders the batches.
+        max_tokens: The most in one rank's batch, once it is padded to its longest sample.
+        max_sentences: The most samples in one rank's batch.
         required_batch_size_multiple: Larger batches are rounded down to a multiple. -1 means 1.
+        endless: Whether one loop goes through epoch after epoch. It then has no `len()`.
         batch_by_size: With False, batches have `max_sentences` samples.
         seed: For the shuffle, and for the global generators during `ordered_indices()`.
+        evaluation: Set it for validation and test sets. Every loop then has each sample once.
+        batches_per_step: The batches of all ranks in a step. With None, one for each rank.
+        consumed_samples: Where to start, counted over all ranks.
+        data_parallel_rank: With None, it comes from `group`, Megatron, the trainer's mesh or `torch.distributed`.
+        data_parallel_size: Likewise.
+        group: The process group or device mesh of the data-parallel ranks.
         **dataloader_kwargs: DataLoader's options.
 
     Raises:
