@@ -7,14 +7,15 @@ import pytest
 # Tests fork, and OpenMP's threads don't survive that. Nothing here is large enough to gain from them.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # Huge pages for torch, whose largest permutations wait on memory.
-PATH, STARTUP = os.environ.get("PYTHONPATH", ""), Path(__file__).parent / "support/startup"
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), PATH]))
+STARTUP = Path(__file__).parent / "support/startup"
+PATH = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", str(STARTUP))]
+os.environ["PYTHONPATH"] = os.pathsep.join([str(STARTUP), *PATH])
 runpy.run_path(str(STARTUP / "sitecustomize.py"))
 
 
 @pytest.fixture
 def plain_python(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", PATH)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(PATH))
 
 
 def pytest_collection_modifyitems(items):
