@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import pickle
 import zipfile
@@ -76,7 +77,7 @@ def read_checkpoint(path: str, part: IO[bytes] | None = None) -> Any:
         raise SamplerConfigError(f"{path} is damaged, or is not a torch checkpoint: {error}.") from None
 
 
-def states_in(tree: Any, file: str) -> dict[str, dict[str, Any]]:
+def states_in(tree: Any) -> dict[str, dict[str, Any]]:
     """Every sampler state in nested dicts and lists, by its path of keys."""
     found, seen = {}, set()
     unpacked = []  # Kept, so that no other object gets an id in `seen`.
@@ -87,8 +88,9 @@ def states_in(tree: Any, file: str) -> dict[str, dict[str, Any]]:
             continue
         seen.add(id(node))
         packed = node.get("bytes") if isinstance(node, dict) and len(node) == 1 else None
-        if isinstance(packed, bytes) and packed.startswith(b"PK"):  # What a LoaderState saved.
-            unpacked.append(node := read_checkpoint(file, io.BytesIO(packed)))
+        if isinstance(packed, bytes) and packed.startswith(b"PK"):  # As a LoaderState saves it.
+            with contextlib.suppress(SamplerConfigError):  # It may be any other archive.
+                unpacked.append(node := read_checkpoint("", io.BytesIO(packed)))
         if isinstance(node, dict) and "consumed_samples" in node and ("version" in node and "name" not in node):
             found["/".join(path)] = dict(node)
             if "order" in node:

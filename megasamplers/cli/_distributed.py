@@ -32,10 +32,6 @@ def entries(folder: Path, wanted: Callable[[str], bool]) -> dict[str, Any]:
 
 
 def loader_states(folder: Path) -> dict[str, Any]:
-    """What each `LoaderState` in it gave to be saved."""
-    found = entries(folder, lambda name: name.rpartition(".")[2] == "bytes")
-    if not found:
-        raise SamplerConfigError(
-            f"{folder} holds no LoaderState. Save the loader through one, or give the config and consumed_samples=N."
-        )
+    """What each `LoaderState` in it gave to be saved. Any other path has none."""
+    found = entries(folder, lambda name: name.rpartition(".")[2] == "bytes") if is_distributed(folder) else {}
     return {name.removesuffix(".bytes"): {"bytes": value} for name, value in found.items()}

@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from megasamplers.cli._checkpoint import attributes_of, read_checkpoint
-from megasamplers.cli._distributed import entries, is_distributed
+from megasamplers.cli._distributed import entries, is_distributed, loader_states
 from megasamplers.errors import SamplerConfigError
 
 _TRACKER = "latest_checkpointed_iteration.txt"
 
 
 def may_be_megatrons(path: Path) -> bool:
-    """Any folder may, but for a distributed checkpoint without the files that Megatron adds to one."""
+    """Any folder may, but a distributed checkpoint needs the files that Megatron adds to one."""
     marked = any((path / name).is_file() for name in ("metadata.json", "common.pt"))
-    return path.is_dir() and (marked or not is_distributed(path))
+    return path.is_dir() and (not is_distributed(path) or (marked and not loader_states(path)))
 
 
 def iteration_folder(path: Path) -> Path:
@@ -41,8 +41,11 @@ def saved_arguments(folder: Path) -> tuple[dict[str, Any], Any]:
     """Megatron-LM's arguments, and the iteration."""
     files = [*folder.glob("common.pt"), *sorted(folder.glob("mp_rank_*/model_optim_rng.pt"))]
     if not files and not is_distributed(folder):
+        if any(folder.glob("*.distcp")):
+            raise SamplerConfigError(f"{folder} has no .metadata, so its save never finished. Give an earlier one.")
         raise SamplerConfigError(
-            f"{folder} is not a checkpoint of Megatron. Give the folder that --save names, or an iter_* folder in it."
+            f"{folder} is not a checkpoint of Megatron, Hugging Face's Trainer or torch.distributed.checkpoint.\n"
+            "Give the file or folder of one step's checkpoint, or the folder that Megatron's --save names."
         )
     common = read_checkpoint(str(files[0])) if files else _common_state(folder)
     if not isinstance(common, dict) or not (arguments := attributes_of(common.get("args"))):

@@ -14,7 +14,7 @@ from megasamplers._files import read_tree
 from megasamplers._values import MAX_SAMPLES, shown, whole
 from megasamplers.cli._balance import COST_KEYS, needed_for_costs, with_costs
 from megasamplers.cli._checkpoint import is_checkpoint, read_checkpoint, states_in
-from megasamplers.cli._distributed import loader_states
+from megasamplers.cli._distributed import is_distributed, loader_states
 from megasamplers.cli._megatron import MegatronRun, read_megatron
 from megasamplers.cli._megatron_folder import may_be_megatrons
 from megasamplers.cli._overrides import with_overrides
@@ -170,9 +170,10 @@ def read_run(
 def _trainers_file(path: str) -> str:
     """The file with the state in a folder of Hugging Face's or Lightning's Trainer. Any other path is kept."""
     folder = os.path.expanduser(path)
-    for name in ("sampler_state.json", "meta.pt"):
-        if os.path.isfile(file := os.path.join(folder, name)):
-            return file
+    if os.path.isfile(file := os.path.join(folder, "sampler_state.json")):
+        return file
+    if os.path.isfile(file := os.path.join(folder, "meta.pt")) and not loader_states(Path(folder)):
+        return file
     if os.path.isfile(os.path.join(folder, "trainer_state.json")):
         raise SamplerConfigError(f"{path} has no sampler_state.json. Give a checkpoint that SamplerTrainerMixin saved.")
     return path
@@ -191,11 +192,19 @@ def _builder_from(settings: dict[str, Any]) -> Callable[..., Sampler]:
 def _read(path: str, key: str | None) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """A config, or a state."""
     path = os.path.expanduser(path)
+    if path.endswith((".metadata", ".distcp")) and is_distributed(Path(path).parent):
+        raise SamplerConfigError(f"{path} is only a part of a checkpoint. Give its folder.")
     if binary := os.path.isdir(path):
-        tree = loader_states(Path(path))
+        if not (tree := loader_states(Path(path))):
+            raise SamplerConfigError(
+                f"{path} holds no LoaderState. Save the loader through one, or give the config and consumed_samples=N."
+            )
     else:
         tree = read_checkpoint(path) if (binary := is_checkpoint(path)) else read_tree(path)
-    states = {name: state for name, state in states_in(tree, path).items() if key is None or key in name}
+    found = states_in(tree)
+    states = {name: state for name, state in found.items() if key is None or key in name}
+    if any(found) and not states:
+        raise SamplerConfigError(f"{path} holds no state with --key {key}. It has: {', '.join(found)}.")
     states = {key: states[key]} if key in states else states
     if not states and (binary or key or not isinstance(tree, dict) or not tree):
         what = "no sampler's state" if binary or key else "neither a config nor a sampler's state"

@@ -95,7 +95,8 @@ class Sources:
             raise NoFilesError(f"The source {name} was a dataset of the program's own, so its documents are unknown.")
         remedy = (
             "Run this where that path leads to the run's files, or give the config with today's paths, and the state "
-            "with --state. A source that was removed can be listed again with weight 0."
+            "with --state. A source that was removed can be listed again with weight 0. One that the program built in "
+            "memory has no files to show."
         )
         if not os.path.isfile(f"{_absolute(prefix)}.idx"):
             raise NoFilesError(f"The source {name} has no .idx file at {shown(_absolute(prefix))}.\n{remedy}")

@@ -142,7 +142,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     epochs = "" if report["epochs"] is None else f", {report['epochs']:.4g} epochs"
     yield "Run: {steps:,} steps, {samples:,} samples".format(**report) + epochs
     if report["consumed_samples"]:
-        yield "Position: {steps_done:,} steps done, consumed_samples={consumed_samples}".format(**report)
+        yield "Position: after step {steps_done:,}, consumed_samples={consumed_samples}".format(**report)
     yield "Samples never used, however long the run: {never_used:,}".format(**report)
     yield "Samples left out of each epoch: {left_out_of_each_epoch:,}; skipped: {skipped:,}".format(**report)
     yield f"Memory per rank: {f'{memory / 1e6:,.1f} MB' if memory else 'constant, with no table'}"

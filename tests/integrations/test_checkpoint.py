@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import shutil
 
 import pytest
 import torch
@@ -96,7 +97,9 @@ def test_the_commands_choose_among_saved_loaders_and_say_when_there_is_none(tmp_
     loaders = {name: ms.build_dataloader(range(44), RANDOM, consumed_samples=n) for name, n in (("a", 8), ("b", 16))}
     dcp.save({name: LoaderState(loader) for name, loader in loaders.items()}, checkpoint_id="two")
     assert "--key: a, b" in command("plan two")[1]
-    torch.save({"b": LoaderState(loaders["b"]).state_dict(), "image": {"bytes": b"PNG"}}, "one.pt")
+    torch.save({"b": LoaderState(loaders["b"]).state_dict(), "image": {"bytes": b"PK, but no archive"}}, "one.pt")
+    for name in ("two/metadata.json", "two/meta.pt"):  # The user's own, named like Megatron's and Lightning's.
+        torch.save({"step": 1}, name)
     for line in (
         "two --key b",
         "one.pt",
@@ -105,8 +108,16 @@ def test_the_commands_choose_among_saved_loaders_and_say_when_there_is_none(tmp_
         assert json.loads(command(f"plan {line} --json")[1])["consumed_samples"] == 16
     dcp.save({"loader": loaders["a"]}, checkpoint_id="bare")
     os.truncate("two/__0_0.distcp", 100)
-    for folder, message in (("bare", "holds no LoaderState"), ("two", "damaged")):
-        code, output = command(f"plan {folder}")
+    shutil.copytree("bare", "unfinished", ignore=shutil.ignore_patterns(".metadata"))
+    for given, message in {
+        "bare": "holds no LoaderState",
+        "bare/.metadata": "Give its folder",
+        "two": "damaged",
+        "one.pt --key c": "It has: b.",
+        "unfinished": "never finished",
+        ".": "one step's checkpoint",
+    }.items():
+        code, output = command(f"plan {given}")
         assert code == 2 and message in output
 
 
