@@ -25,7 +25,7 @@ def main(argv: list[str]) -> int:
         "locate",
         "Finds the steps and ranks that see each sample INDEX. A blend's indices count through all its sources.\n"
         "In a corpus, --document finds the steps that train on a document.",
-        "  megasamplers locate sampler.yaml 17 4096 --epochs 3\n  megasamplers locate last.ckpt 123456789 --json\n"
+        "  megasamplers locate sampler.yaml 17 4096 --epochs 3\n  megasamplers locate last.ckpt 4096 --json\n"
         "  megasamplers locate last.ckpt --source web --document 4711",
     )
     parser.usage = "%(prog)s [FILE] [KEY=VALUE ...] (INDEX [INDEX ...] | --document N) [options]"

@@ -16,6 +16,8 @@ import yaml
 import megasamplers as ms
 from megasamplers.cli import main
 from tests.support import peers
+from tests.support.corpora import documents, write_pair
+from tests.support.examples import commands_in_help
 from tests.support.processes import run_ranks
 from tests.support.samplers import KINDS, forever, take
 
@@ -430,10 +432,21 @@ def test_a_trillion_samples_need_neither_torch_nor_memory(command, tmp_path):
 
 
 @pytest.mark.parametrize("command", ["plan", "show", "locate", "check-resume"])
-def test_help_has_examples(command, capsys):
+def test_the_examples_in_help_run(command, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for seed, name in enumerate(("web", "code")):
+        write_pair(name, documents(5000, seed, longest=10))
+    config = {"name": "corpus", "data_path": "3 web 1 code", "seq_length": 8, "micro_batch_size": 1}
+    config |= {"global_batch_size": 16, "data_parallel_rank": 0, "data_parallel_size": 4}
+    torch.save(ms.build_sampler(config, None, consumed_samples=32).state_dict(), "last.ckpt")
+    write(tmp_path / "sampler.yaml", config)
+    write(tmp_path / "edited.yaml", config | {"data_path": "1 web 1 code"})
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
-    assert f"examples:\n  megasamplers {command} " in capsys.readouterr().out
+    for program, *words in commands_in_help(command):
+        capsys.readouterr()
+        code, (printed, errors) = main(words), capsys.readouterr()
+        assert (program, words[0], code) == ("megasamplers", command, int("Unsafe" in printed)) and printed, errors
 
 
 def test_a_mistyped_command_gets_a_suggestion(ask):

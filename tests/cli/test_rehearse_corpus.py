@@ -17,7 +17,8 @@ from megasamplers.cli.rehearse.report import early_repeats, tokens_beyond
 from megasamplers.cli.rehearse.scenario import Mix
 from megasamplers.cli.rehearse.sources import open_dataset, write_pair
 from tests.support import corpora
-from tests.support.examples import commands
+from tests.support.examples import commands, commands_in_help
+from tests.support.peers import ROOT
 from tests.support.rehearsal import Command, rehearse_forked, scenario_of
 
 PACKED = ("sampler.packing=best_fit", "sampler.layout=balanced")
@@ -64,10 +65,13 @@ def test_a_generated_corpus_resumes_to_the_same_tokens_and_weights(tmp_path, ove
     assert len(rows_by_source(report.interrupted)) == 3
 
 
-def test_the_guides_rehearsals_agree(tmp_path_factory):
-    for program, name, *overrides in commands("rehearse-corpus"):
+def test_the_rehearsals_in_the_guide_and_in_help_agree(tmp_path_factory, own_data):
+    corpora.write_sources(own_data, web=100, code=100)
+    shutil.copy(ROOT / "LICENSE", "my corpus.txt")
+    for program, name, *overrides in {*map(tuple, commands("rehearse-corpus") + commands_in_help("rehearse"))}:
         report = rehearse_forked(tmp_path_factory.mktemp("run"), *overrides)
-        assert (program, name, report.agree) == ("megasamplers", "rehearse", True), report.as_text()
+        assert (program, name) == ("megasamplers", "rehearse")
+        assert report.agree != ("resume.bare_count=true" in overrides), report.as_text()
 
 
 @pytest.mark.parametrize(

@@ -36,11 +36,13 @@ def in_fork(folder, function):
 
 def run_console(text):
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    assert text.startswith("$ ")
     for entry in re.split(r"^\$ ", text.replace("\\\n", ""), flags=re.MULTILINE)[1:]:
         command, _, expected = entry.partition("\n")
         result = subprocess.run(command, shell=True, env=environment, capture_output=True, text=True)
         output = result.stdout + result.stderr
         assert output.strip() == expected.strip(), f"$ {command}\n{output}"
+        assert result.returncode == (1 if re.search("^Unsafe: |killed by SIGKILL", expected) else 0), command
 
 
 def check_excerpt(text, file):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from megasamplers.integrations.megatron import install
-from tests.support.examples import commands, run_example, under_torchrun
+from tests.support.examples import commands, commands_in_help, run_example, under_torchrun
 from tests.support.megatron_data import write_documents
 from tests.support.megatron_jobs import ARGUMENTS, RUN, SCRIPT, TINY_MODEL, command
 
@@ -17,8 +17,9 @@ pytestmark = pytest.mark.usefixtures("token_files")
 def launched(server, words, more):
     """pretrain_gpt.py is not in Megatron's wheel, so the tests' own script takes its place."""
     ranks, given = under_torchrun(words)
-    assert given[:3] == ["-m", "megasamplers", "megatron"] and given[3].endswith("pretrain_gpt.py")
-    return server.pretrain(f"{shlex.join(given[4:])} {more}", ranks, keys="")
+    script = next(place for place, word in enumerate(given) if word.endswith("pretrain_gpt.py"))
+    assert given[:3] == ["-m", "megasamplers", "megatron"]
+    return server.pretrain(f"{shlex.join(given[script + 1 :])} {more}", ranks, keys=shlex.join(given[3:script]))
 
 
 def test_the_readmes_command(server):
@@ -26,6 +27,12 @@ def test_the_readmes_command(server):
     job = launched(server, words, f"{RUN} --micro-batch-size 1 --train-iters 2")
     assert usual == "..." and "single order over" in job.output and "data_parallel_size=8" in job.output
     assert len(job.tokens()) == len({*job.tokens()}) == 2 * 8 * 8
+
+
+def test_the_commands_in_help(server):
+    more = "web --split 80,10,10 --micro-batch-size 1 --global-batch-size 8 --train-iters 41201 --exit-interval 1"
+    plain, with_keys = (launched(server, words[:-1], more).output for words in commands_in_help("megatron"))
+    assert "single order over" in plain and "name=corpus over" in with_keys and "skipping 8 samples" in with_keys
 
 
 def test_the_guides_command_and_the_one_that_shows_its_iteration(server):

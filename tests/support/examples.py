@@ -12,12 +12,15 @@ A key on a block's fence says how it is run:
 """
 
 import ast
+import contextlib
 import functools
+import io
 import re
 import shlex
 import textwrap
 from typing import NamedTuple
 
+from megasamplers.cli import main
 from tests.support.peers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -55,7 +58,17 @@ def example(name):
 
 def commands(name):
     """The words of each command in a shell block."""
-    return [shlex.split(line, comments=True) for line in example(name).replace("\\\n", "").splitlines()]
+    return _words(example(name))
+
+
+def commands_in_help(command):
+    with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.suppress(SystemExit):
+        main([command, "--help"])
+    return _words(re.search(r"^examples:\n((?:  .*\n)+)", output.getvalue(), re.MULTILINE)[1])
+
+
+def _words(lines):
+    return [shlex.split(line, comments=True) for line in lines.replace("\\\n", "").splitlines()]
 
 
 def run_example(name, **given):

@@ -21,7 +21,7 @@ examples:
   megasamplers rehearse
   megasamplers rehearse sampler=shuffled sampler.seed=7 ranks=4 resume.ranks=1
   megasamplers rehearse "data.path=my corpus.txt" "sampler.rampup_batch_size=[8,8,100]"
-  megasamplers rehearse resume.bare_count=true      (shows the repeats that a count alone leads to)
+  megasamplers rehearse resume.bare_count=true  # Shows the repeats that a count alone leads to.
   megasamplers rehearse sampler=corpus sampler.packing=best_fit sampler.layout=balanced
   megasamplers rehearse sampler=corpus "sampler.data_path=0.7 web 0.3 code" "resume.weights={web: 0.2, code: 0.8}"
 
