@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @arguments_as_for(nemo.BaseMegatronSampler)
 class MegatronPretrainingSampler(SequentialDropIn):
-    """`dataloader_type=single`: samples in order, each rank taking its run of every round.
+    """`dataloader_type=single`: samples in order, of which the ranks take a micro-batch each in turn.
 
     Arguments and errors are as for `megasamplers.BaseMegatronSampler`. It also refuses a `consumed_samples` at or past
     the end of the dataset.

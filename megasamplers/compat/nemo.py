@@ -85,7 +85,7 @@ class BaseMegatronSampler(SequentialDropIn):
 
 @arguments_as_for(BaseMegatronSampler)
 class MegatronPretrainingSampler(BaseMegatronSampler):
-    """Samples in order, each rank taking its run of every round. Padding is -1, -2 and so on.
+    """Samples in order: rank 0 takes the first micro-batch, rank 1 the next, and so on. Padding is -1, -2, ...
 
     Arguments and errors are as for `BaseMegatronSampler`.
 

@@ -20,8 +20,7 @@ def build_sampler(config: Any, total_samples: Any, **overrides: Any) -> Any:
     """The sampler that `config` names.
 
     Args:
-        config: A dict, a DictConfig or a dataclass, with `name` and that sampler's arguments. DataLoader options are
-            passed over, so that one config serves this function and `build_dataloader`.
+        config: As for `build_dataloader`, whose DataLoader options are passed over here.
         total_samples: The size of the dataset, or None if the config says it. It may also be the dataset itself, which
             gives a blend its sizes and a token budget its `lengths`.
         **overrides: Keys that win over the config's.
@@ -42,15 +41,22 @@ def build_dataloader(dataset: Any, config: Any, **overrides: Any) -> ResumableLo
     Args:
         dataset: Anything that can be indexed. With `name: corpus` and a `data_path` it is None: the config describes
             the data too. Otherwise None gives None under Megatron, for the ranks that read no data.
-        config: As for `build_sampler`, and with options such as `num_workers` and `pin_memory`.
+        config: A dict, a DictConfig or a dataclass. `name` is `corpus`, `shuffled`, `blend`, `token_budget` or
+            `evaluation`, or for NVIDIA's orders `sequential`, `random`, `vision`, `batch` or `random_batch`. The usual
+            keys are `micro_batch_size`, `global_batch_size`, `seed`, and DataLoader's options such as `num_workers`.
+            docs/config.md lists them all.
         **overrides: Keys that win over the config's. Give `collate_fn` and other functions here.
 
     Raises:
         SamplerConfigError: For an unknown name or key, a bad value, or a dataset that can't be indexed.
 
-    >>> loader = build_dataloader(range(5), {"name": "sequential", "micro_batch_size": 2})
-    >>> [batch.tolist() for batch in loader]
-    [[0, 1], [2, 3]]
+    >>> config = {"name": "sequential", "micro_batch_size": 2}
+    >>> loader, resumed = build_dataloader(range(6), config), build_dataloader(range(6), config)
+    >>> next(iter(loader)).tolist()
+    [0, 1]
+    >>> resumed.load_state_dict(loader.state_dict())
+    >>> [batch.tolist() for batch in resumed]
+    [[2, 3], [4, 5]]
     """
     from megasamplers.loading.calculator import megatron_is_live
     from megasamplers.loading.loader import ResumableLoader
