@@ -169,7 +169,7 @@ def test_a_change_far_enough_ahead_reads_nothing_twice(tmp_path):
             file.write("x")
         return rows
 
-    one = loader(num_workers=1, collate_fn=collate)
+    one = loader(num_workers=1, collate_fn=collate, multiprocessing_context="fork")
     for number, _ in enumerate(one):
         if number == 1:
             one.reweight({"math": 1}, at_step=4)
