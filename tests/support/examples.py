@@ -79,7 +79,7 @@ def run_example(name, **given):
 
 def shape_of(output):
     """For a report whose figures vary from run to run."""
-    return re.sub(r"\d[\d,.]*(e-\d+)?", "N", output.strip())
+    return re.sub(r"\d[\d,.]*(e[-+]\d+)?", "N", output.strip())
 
 
 def under_torchrun(words):
