@@ -19,8 +19,24 @@ def plain_python(monkeypatch):
 
 
 def pytest_collection_modifyitems(items):
-    """A long test that started last would leave the other workers idle."""
-    items.sort(key=lambda item: not item.get_closest_marker("long"))
+    """Each of scripts/test's three workers begins on a third of this list, and then takes from the others' ends.
+
+    So each third opens with tests that should stay together: the long ones, which must not start last; those of
+    Megatron's server, which should start once; and those that import the frameworks, which one worker should pay for.
+    """
+    long, served, frameworks, rest = [], [], [], []
+    for item in items:
+        if item.get_closest_marker("long"):
+            long.append(item)
+        elif "server" in item.fixturenames:
+            served.append(item)
+        else:
+            (frameworks if item.path.parent.name in ("integrations", "docs") else rest).append(item)
+    for third in (served, long):
+        room = max(len(items) // 3 - len(third), 0)
+        third += rest[:room]
+        del rest[:room]
+    items[:] = long + served + frameworks + rest
 
 
 @pytest.hookimpl(wrapper=True)
