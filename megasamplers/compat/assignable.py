@@ -99,7 +99,7 @@ class Assignable(Sampler):
 
     @property
     def _has_own_loop(self) -> bool:
-        return type(self).__iter__ is not Assignable.__iter__
+        return has_own_loop(self)
 
     def _indices(self, plan: Plan, this: Pass) -> dealer.Indices:
         self._pass_begins(plan, this)
@@ -231,6 +231,10 @@ class AssignableBudget(Assignable, BudgetSampler):
     def padding_waste(self) -> float:
         """The share of an epoch's tokens that are padding, when each batch is padded to its longest sample."""
         return self._order.padding_waste
+
+
+def has_own_loop(sampler: Sampler) -> bool:
+    return type(sampler).__iter__ is not Assignable.__iter__
 
 
 def _equal(one: Any, other: Any) -> bool:

@@ -103,11 +103,13 @@ class DropIn(AssignableSizes):
                 stacklevel=1,
             )
         told = plan.has_past or self._has_originals
-        if self._depends_on_layout(plan, count) and not (told or ranks.rank or self._warned):
+        self._cursor.guesses_layout = self._depends_on_layout(plan, count) and not told
+        if self._cursor.guesses_layout and not (ranks.rank or self._warned):
             self._warned = True
             logger.warning(
                 "%s resumes from consumed_samples=%d alone, and its order depends on the layout. If the run began with "
-                "other sizes, samples will now be repeated and missed: load its saved state, or give %s.",
+                "other sizes, samples will be repeated and missed, unless its saved state is loaded next, as Lightning "
+                "and NeMo do. Without state, give %s.",
                 *(type(self).__name__, count, ", ".join(ORIGINALS)),
             )
 

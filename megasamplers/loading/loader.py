@@ -238,6 +238,11 @@ class ResumableLoader(DataLoader[Any]):
         return {**vars(self), "_inner": None}
 
 
+def options_of(loader: DataLoader[Any]) -> dict[str, Any]:
+    """What another loader needs in order to read as this one does."""
+    return {name: getattr(loader, name) for name in (*_PASSED_ON, "collate_fn", "worker_init_fn", "generator")}
+
+
 def _on_cpu(begin: Callable[[], Iterator[Fetched]]) -> Iterator[Fetched]:
     """Under another default device, torch would make its seeds and batches there, also in forked workers."""
     if torch.get_default_device().type == "cpu":

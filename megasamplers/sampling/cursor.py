@@ -41,6 +41,8 @@ class Cursor:
     endless: bool = False
     plan: Plan = None  # type: ignore[assignment]  # Until the ranks are known.
     count: int = 0  # consumed_samples.
+    given: int | None = 0  # The count at the last move, until a trainer's adapter has taken note of it.
+    guesses_layout: bool = False  # Whether it went there by a bare count, in an order that depends on the layout.
     last_pass: Pass | None = None  # Since the last move.
     running: Pass | None = None
     handed_out: bool = False
@@ -60,7 +62,7 @@ class Cursor:
     def move(self, count: int, plan: Plan | None = None) -> None:
         """Goes to `count`, and ends any pass."""
         self.count, self.plan, self.running, self.last_pass = count, plan or self.plan, None, None
-        self.amended = ()
+        self.amended, self.given = (), count
 
     def amend(self, plan: Plan, position: int) -> None:
         """Changes what comes from `position` on, and lets a running pass go on."""
@@ -110,10 +112,13 @@ class Cursor:
                 warnings.warn(message, stacklevel=1)
             yield count, batch
 
+    @property
+    def plan_to_save(self) -> Plan:
+        return replace(self.plan, data=self.data.fingerprint) if self.data else self.plan
+
     def state(self, position: int | None = None, reached: int = 0) -> dict[str, Any]:
         """The state at `position`, or else after the last complete step."""
-        plan = replace(self.plan, data=self.data.fingerprint) if self.data else self.plan
-        return write_state(plan, self.step_start if position is None else position, reached)
+        return write_state(self.plan_to_save, self.step_start if position is None else position, reached)
 
     def check_data(self, past: Plan | None, count: int) -> Plan | None:
         """Raises, or returns the plan to go on from: `past`, unless the dataset has fitted that to itself."""

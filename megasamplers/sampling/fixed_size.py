@@ -101,5 +101,6 @@ class FixedSizeSampler(Sampler):
             layouts_after(layouts, count, layout),
             epoch_end,
             steps_given=self._size is not None,
+            skips_steps=self._skips.by_step,
             costs=self._costs,
         )

@@ -33,6 +33,7 @@ class Plan:
     epoch_end: str  # "full": every step is whole. "padded" or "short": how the last step of an epoch ends.
     has_past: bool = False  # Whether it holds history that the settings and a count would not give again.
     steps_given: bool = True  # False if no size was given, so that each round counts as a step.
+    skips_steps: bool = False  # Whether some of its skips were given by step number.
     data: Any = None  # The fingerprint of the data that loaded state was saved over.
     costs: Costs | None = None  # For a layout that balances them.
     warnings: tuple[tuple[int, str], ...] = ()  # In order, each to be given when the run goes past its position.

@@ -31,6 +31,10 @@ class Skips:
     def __bool__(self) -> bool:
         return bool(self._positions or any(self._restarts))
 
+    @property
+    def by_step(self) -> bool:
+        return any(self._restarts)
+
     def cut(self, order: Order, steps: Steps, saved_steps: Steps | None, position: Callable[[int], int] = int) -> Order:
         """Where the positions that a step number stands for are in doubt, this asks for the positions themselves.
 

@@ -138,7 +138,9 @@ class BudgetSampler(Sampler):
 
         given = self._batches_per_step is not None
         layouts = layouts_after(past.layouts if past else (), count, Layout(1, ranks, whole_steps=not given))
-        return PackedPlan(order, _PackedSteps(batches, steps), layouts, epoch_end, steps_given=given)
+        return PackedPlan(
+            order, _PackedSteps(batches, steps), layouts, epoch_end, steps_given=given, skips_steps=self._skips.by_step
+        )
 
     def _check_start(self, plan: Plan, ranks: Ranks, count: int, may_refuse: bool) -> None:
         if count and isinstance(plan, PackedPlan) and not plan.steps_given:

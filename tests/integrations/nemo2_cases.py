@@ -147,7 +147,7 @@ def test_megatron_strategy_keeps_our_sampler():
 def test_a_sampler_that_disagrees_with_megatron_is_refused(sampler, message):
     def refuse():
         with pytest.raises(SamplerConfigError, match=message):
-            fit({}, loader=training.Case(sampler=sampler).loader())
+            fit({}, loader=training.Case(sampler=sampler).make_loader())
 
     on_ranks(1, refuse)
 
@@ -192,7 +192,7 @@ def test_io_dump_records_it_and_the_callback(tmp_path, monkeypatch):
 
 
 def test_use_distributed_sampler_may_stay_on():
-    data = Data(MegatronDataSampler(4, 2, 8), training.Case().loader())
+    data = Data(MegatronDataSampler(4, 2, 8), training.Case().make_loader())
     assert fit_with(data, 2, use_distributed_sampler=True).seen == fit_with(data).seen
 
 

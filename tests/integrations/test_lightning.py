@@ -61,14 +61,6 @@ def test_what_an_epoch_left_over_does_not_become_an_epoch_at_a_smaller_size(t, t
     t.check_resumes(smaller, resumed, resumed.checkpoints[::4])
 
 
-def test_a_loader_that_was_read_before_a_new_run_warns(t):
-    case = t.Case(trainer={"max_steps": 1})
-    loader = case.loader()
-    next(loader.global_batches())
-    with pytest.warns(UserWarning, match="starts at consumed_samples=8"):
-        case.make_trainer([t.SamplerCheckpoint()]).fit(t.Model(case), loader)
-
-
 def test_a_count_above_2_to_the_24_is_logged_exactly(t, tmp_path):
     class Endless(t.Rows):
         def __len__(self):
@@ -182,7 +174,7 @@ def test_the_trainer_of_pytorch_lightning_resumes_too(t, run):
     model.seen, model.rates, model.epochs, model.validations = {}, {}, {}, []
     options = {"max_epochs": 3, "accumulate_grad_batches": 4, "accelerator": "cpu", **t.QUIET}
     trainer = pytorch_lightning.Trainer(callbacks=[t.SamplerCheckpoint()], **options)
-    trainer.fit(model, run[0].loader(), ckpt_path=run[2])
+    trainer.fit(model, run[0].make_loader(), ckpt_path=run[2])
     t.check_same(run[1], t.result_of(model, trainer), 3)
 
 
@@ -207,16 +199,26 @@ def test_a_checkpoint_saved_without_the_callback_resumes_from_the_loaders_state(
     t.check_same(run[1], t.fit(run[0], checkpoint=path), 3)
 
 
-def test_a_count_that_float32_rounded_is_restored_and_one_that_disagrees_is_reported(t):
-    from megasamplers import build_sampler
-    from megasamplers.integrations.lightning.saved import read_older
+def test_a_count_that_float32_rounded_is_restored_from_the_step(t, run, tmp_path):
+    class Many(t.Rows):
+        def __len__(self):
+            return 2**30
 
-    sampler, steps = build_sampler(IN_ORDER, 2**30, micro_batch_size=3), 2**24 + 1
-    read_older({"global_step": steps}, [], "consumed_samples=50331652.0.ckpt").move(sampler, True)
-    assert sampler.consumed_samples == 3 * steps == 50331651
-    with pytest.warns(UserWarning, match="consumed_samples=6, but its 3 steps make 9"):
-        read_older({"global_step": 3}, [], "consumed_samples=6.0.ckpt").move(sampler, True)
-    assert sampler.consumed_samples == 6
+    steps = 2**24 + 1
+    path = edited(run[2], tmp_path / "consumed_samples=50331652.0.ckpt", as_from_before)
+    checkpoint = torch.load(path, weights_only=True) | {"global_step": steps}
+    checkpoint["loops"]["fit_loop"]["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"][
+        "total"
+    ] = {
+        "ready": steps,
+        "completed": steps,
+    }
+    torch.save(checkpoint, path)
+    for given in (0, 50331652):
+        loader = build_dataloader(Many(0), IN_ORDER, micro_batch_size=3, consumed_samples=given)
+        trainer = t.Case(trainer={"max_steps": steps + 1}, accumulate=1).make_trainer([])
+        trainer.fit(model := t.Model(t.Case()), loader, ckpt_path=path)
+        assert model.seen == {steps + 1: [3 * steps, 3 * steps + 1, 3 * steps + 2]}
 
 
 @pytest.mark.parametrize(

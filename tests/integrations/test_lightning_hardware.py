@@ -78,7 +78,7 @@ def test_a_model_parallel_strategy_gives_its_mesh_and_restores_late(t, tmp_path)
             fully_shard(self.layer, mesh=self.device_mesh["data_parallel"])
 
         def train_dataloader(self):
-            return t.Case(sampler=RAMP).loader()
+            return t.Case(sampler=RAMP).make_loader()
 
         def configure_optimizers(self):
             assert self.trainer.estimated_stepping_batches  # It builds the loader, before any checkpoint is read.

@@ -108,13 +108,13 @@ def test_an_unbroken_run_follows_the_stream_and_validates_on_time(unbroken, name
 
 
 def test_the_batch_that_lightning_reads_ahead_of_an_endless_loader_is_trained_on(training, unbroken):
-    loader = training.Case(**CASES["endless_token_budget"]).loader()
+    loader = training.Case(**CASES["endless_token_budget"]).make_loader()
     batches = [sorted(batch["index"].tolist()) for batch, _ in zip(loader, range(5), strict=False)]
     assert list(unbroken("endless_token_budget").seen.values()) == batches
 
 
 def test_a_token_budget_accumulates_its_batches_per_step(training, unbroken):
-    batches = iter(training.Case(sampler=TOKENS | {"endless": True}, size=30).loader())
+    batches = iter(training.Case(sampler=TOKENS | {"endless": True}, size=30).make_loader())
     steps = [sorted(index for _ in range(4) for index in next(batches)["index"].tolist()) for _ in range(4)]
     assert list(unbroken("token_budget_in_steps").seen.values()) == [steps[0], *steps[2:]]
     with pytest.raises(SamplerConfigError, match="accumulate_grad_batches=4, or .* batches_per_step=2"):

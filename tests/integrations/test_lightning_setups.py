@@ -26,7 +26,6 @@ def t():
     ("case", "message"),
     [
         ({"accumulate": 2}, "Set accumulate_grad_batches=4, or give the sampler global_batch_size=4"),
-        ({"sampler": {"global_batch_size": None}}, "or give the sampler global_batch_size=8"),
         ({"sampler": {"name": "batch"}}, "Set accumulate_grad_batches=1"),
         ({"style": "iterator", "accumulate": 3}, "Set accumulate_grad_batches=4"),
         ({"style": "iterator_of_one", "accumulate": 1}, "end at consumed_samples=8, but the loader is at 2"),
@@ -48,7 +47,7 @@ def test_settings_that_disagree_with_the_sampler_are_refused(t, case, message):
         ("on_train_epoch_start", lambda model: setattr(model.trainer, "accumulate_grad_batches", 2), "batches=2, but"),
         ("on_train_epoch_start", lambda model: setattr(model.trainer.train_dataloader, "consumed_samples", 8), "at 8"),
         ("train_dataloader", lambda model: torch.utils.data.DataLoader(range(8)), "gave a DataLoader"),
-        ("train_dataloader", lambda model: [model.case.loader()] * 2, "gave a list"),
+        ("train_dataloader", lambda model: [model.case.make_loader()] * 2, "gave a list"),
     ],
 )
 def test_a_module_that_works_against_the_sampler_is_refused(t, hook, act, message):
@@ -76,10 +75,11 @@ def test_a_manual_optimizer_step_inside_a_global_batch_is_refused(t):
         case.make_trainer([t.SamplerCheckpoint()]).fit(model)
 
 
-def test_a_second_split_and_a_wrong_rank_are_refused_on_both_processes(t):
+def test_wrong_ranks_are_refused_on_both_processes(t):
     def refuse(rank):
-        with pytest.raises(SamplerConfigError, match="use_distributed_sampler=False"):
-            t.fit(t.Case(), use_distributed_sampler=True)
+        alone = t.Case(sampler={"data_parallel_rank": 0, "data_parallel_size": 1})
+        with pytest.raises(SamplerConfigError, match="disagree about the ranks"):
+            t.fit(alone, explicit=False, use_distributed_sampler=True)
         with pytest.raises(SamplerConfigError, match="disagree about the ranks"):
             t.fit(t.Case(sampler={"data_parallel_rank": 0, "data_parallel_size": 2}))
 
@@ -122,7 +122,7 @@ def test_validate_test_and_predict_see_each_sample_once_with_or_without_the_call
 
 def test_validation_with_a_training_sampler_does_not_drift_or_share_the_training_loader(t):
     case, seen = t.Case(validates=True), []
-    model, loader = case.make_model(), case.loader()
+    model, loader = case.make_model(), case.make_loader()
     model.validation_step = lambda batch, batch_idx: seen.append(batch["index"].tolist())
     trainer = case.make_trainer([t.SamplerCheckpoint()], num_sanity_val_steps=1, limit_val_batches=1)
     trainer.fit(model, loader, build_dataloader(t.Rows(8), IN_ORDER, micro_batch_size=2))

@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import importlib
 from dataclasses import dataclass, field
+from dataclasses import replace as replace
 from itertools import chain
 
 import lightning.pytorch as pl
@@ -11,12 +13,12 @@ import torch.distributed as dist
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
-from megasamplers import build_dataloader
+from megasamplers import build_dataloader, build_sampler
 from megasamplers.integrations.lightning import SamplerCheckpoint
 
 # Every Trainer would read the metadata of all installed packages, which is a fifth of these tests' time.
-connector = pl.trainer.connectors.callback_connector
-connector._load_external_callbacks = functools.cache(connector._load_external_callbacks)
+registry = importlib.import_module("lightning.fabric.utilities.registry")
+registry.entry_points = functools.cache(registry.entry_points)
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
@@ -63,10 +65,18 @@ class Case:
     style: str = "batch"  # Or "manual", "iterator" (a step in each call) or "iterator_of_one" (a batch in each).
     validates: bool = False
     data_module: bool = False
+    loader: object = None  # Makes one from the dataset and the sampler, in place of build_dataloader.
 
-    def loader(self):
-        config = {"name": "shuffled", "micro_batch_size": 2, "global_batch_size": 8} | self.sampler
-        return build_dataloader(Rows(self.size), config)
+    @property
+    def config(self):
+        return {"name": "shuffled", "micro_batch_size": 2, "global_batch_size": 8} | self.sampler
+
+    def sampler_over(self, rows):
+        return build_sampler(self.config, rows)
+
+    def make_loader(self):
+        rows = Rows(self.size)
+        return self.loader(rows, self.sampler_over(rows)) if self.loader else build_dataloader(rows, self.config)
 
     def make_trainer(self, callbacks, **overrides):
         options = {"accumulate_grad_batches": max(self.accumulate // ranks(), 1), "num_sanity_val_steps": 0}
@@ -88,7 +98,7 @@ class Model(pl.LightningModule):
         self.seen, self.rates, self.epochs, self.validations = {}, {}, {}, []
 
     def loss(self, batch):
-        step = self.global_step + 1
+        batch, step = batch[0] if isinstance(batch, list) else batch, self.global_step + 1
         self.seen.setdefault(step, []).extend(batch["index"].tolist())
         self.rates[step], self.epochs[step] = self.trainer.optimizers[0].param_groups[0]["lr"], self.current_epoch
         return (batch["x"] @ self.weight - batch["y"]).square().mean()
@@ -114,7 +124,7 @@ class Model(pl.LightningModule):
         return [optimizer], schedulers
 
     def train_dataloader(self):
-        return self.case.loader()
+        return self.case.make_loader()
 
     def val_dataloader(self):
         return build_dataloader(Rows(3), {"name": "evaluation", "micro_batch_size": 2})
@@ -155,7 +165,7 @@ class Data(pl.LightningDataModule):
         self.case = case
 
     def train_dataloader(self):
-        return self.case.loader()
+        return self.case.make_loader()
 
 
 class SaveEverywhere(pl.Callback):
@@ -214,9 +224,9 @@ def result_of(model, trainer, checkpoints=()):
     return Result(seen, *copy.deepcopy(facts), list(checkpoints))
 
 
-def fit(case, folder=None, checkpoint=None, callbacks=(), **overrides):
+def fit(case, folder=None, checkpoint=None, callbacks=(), explicit=True, **overrides):
     saver, model = SaveEverywhere(folder), case.make_model()
-    trainer = case.make_trainer([*([saver] if folder else []), SamplerCheckpoint(), *callbacks], **overrides)
+    trainer = case.make_trainer([*[saver] * bool(folder), *[SamplerCheckpoint()] * explicit, *callbacks], **overrides)
     data = {"datamodule": Data(case), "val_dataloaders": None} if case.data_module else {}
     trainer.fit(model, ckpt_path=checkpoint, **data)
     return result_of(model, trainer, saver.saved)

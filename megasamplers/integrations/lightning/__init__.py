@@ -2,52 +2,60 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from megasamplers._lightning_hook import STATE_KEY, loader_hooks, sampler_of, wrap
 from megasamplers._values import flag, optional_whole
 from megasamplers.errors import SamplerConfigError
 from megasamplers.integrations.lightning import loop
+from megasamplers.integrations.lightning.followed import FollowedRun
+from megasamplers.integrations.lightning.loaders import flattened, resumable, training_loaders
 from megasamplers.integrations.lightning.run import Run
 from megasamplers.integrations.lightning.saved import Saved, read_older, read_own
-from megasamplers.integrations.lightning.setup import check_ranks, derived_accumulation
+from megasamplers.integrations.lightning.setup import check_ranks, derived_accumulation, only_loader
+from megasamplers.integrations.lightning.steered import SteeredRun
 from megasamplers.loading.loader import ResumableLoader
 from megasamplers.ranks import mesh_finders
-from megasamplers.sampling.sampler import cursor_of
-
-try:
-    from lightning.pytorch import Callback
-except ImportError as error:
-    raise ImportError(
-        'megasamplers.integrations.lightning needs Lightning. Install the extra "lightning": pip install ".[lightning]"'
-    ) from error
+from megasamplers.sampling.sampler import Sampler, cursor_of
 
 __all__ = ["SamplerCheckpoint"]
 
-if TYPE_CHECKING:
-    _Callback = Callback
-else:
-    try:
-        # Lightning is also published as pytorch_lightning, whose Trainer accepts only subclasses of its own Callback.
-        class _Callback(Callback, importlib.import_module("pytorch_lightning").Callback):
-            pass
-    except ImportError:
-        _Callback = Callback
+
+def _callback_class() -> Any:
+    """Lightning is also published as pytorch_lightning. Each Trainer accepts only subclasses of its own Callback."""
+    bases = []
+    with contextlib.suppress(ImportError):
+        bases.append(importlib.import_module("lightning.pytorch").Callback)
+    if not (bases or "pytorch_lightning" in sys.modules):
+        raise ImportError(
+            'megasamplers.integrations.lightning needs Lightning. Install the extra "lightning": '
+            'pip install ".[lightning]"'
+        )
+    with contextlib.suppress(ImportError):
+        bases.append(importlib.import_module("pytorch_lightning").Callback)
+    return type("_Callback", tuple(bases), {"__module__": __name__})
+
+
+_Callback: Any = _callback_class()
 
 
 class SamplerCheckpoint(_Callback):
-    """Makes a Trainer whose `train_dataloader()` is a ResumableLoader resume exactly, on any number of processes.
+    """Makes a Trainer's steps those of its sampler, and carries the options of a resume.
 
-    Every checkpoint gets the sampler's state at the last optimizer step, and `consumed_samples` is logged. Settings
-    with which the optimizer's steps would not be the sampler's are refused. `accumulate_grad_batches`, if it is left
-    at 1, follows from the sampler, and the sampler's ranks from the strategy's device mesh.
+    A Trainer resumes our samplers exactly without it. With it, `accumulate_grad_batches`, if it is left at 1, follows
+    from the sampler, also through a ramp-up and on other processes. Settings with which the optimizer's steps would not
+    be the sampler's are refused.
 
     Args:
-        strict: With False, a resume takes the position alone, as `load_state_dict` does.
+        strict: With False, a checkpoint that doesn't fit gives its position alone, as in `load_state_dict`.
         micro_batch_seed: Seeds each micro-batch with this and its position, so that dropout resumes too, on any number
             of processes with the same micro-batch size.
 
@@ -57,8 +65,10 @@ class SamplerCheckpoint(_Callback):
 
     Example::
 
-        Trainer(callbacks=[SamplerCheckpoint()], use_distributed_sampler=False).fit(model, ckpt_path="last")
+        Trainer(callbacks=[SamplerCheckpoint()]).fit(model, ckpt_path="last")
     """
+
+    _asked_for = True
 
     def __init__(self, *, strict: bool = True, micro_batch_seed: int | None = None) -> None:
         self._strict = flag("strict", strict)
@@ -66,13 +76,14 @@ class SamplerCheckpoint(_Callback):
         self._undo: list[Callable[[], None]] = []  # What has been changed in the Trainer and in this process.
         self._saved = Saved()
         self._run: Run | None = None
+        self._derived = False  # Whether the Trainer's accumulation is ours.
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(strict={self._strict}, micro_batch_seed={self._seed})"
 
     @property
     def state_key(self) -> str:
-        return "SamplerCheckpoint"  # For subclasses too, so that each can read the others' checkpoints.
+        return STATE_KEY  # For subclasses too, so that each can read the others' checkpoints.
 
     # Checkpoints
 
@@ -80,17 +91,20 @@ class SamplerCheckpoint(_Callback):
         return (self._run.saved() if self._run else self._saved).state_dict()
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if state := checkpoint["callbacks"].get(self.state_key):
-            checkpoint["consumed_samples"] = state["sampler"]["consumed_samples"]
+        if self._run or self._saved.place:
+            checkpoint["consumed_samples"] = (self._run or self._saved).position
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        # The sampler moves only when training starts. Until then Lightning sees the len() that the first run saw.
-        self._end_run(trainer)
-        state = checkpoint["callbacks"].get(self.state_key)
+        loop.check_shape(checkpoint)
+        self._read(trainer, checkpoint)
+
+    def _read(self, trainer: Any, checkpoint: dict[str, Any]) -> None:
+        self._end_run()
+        state, given = checkpoint["callbacks"].get(self.state_key), self._saved.given
         own = read_own(state) if state else None
         loader_states = loop.take_over_checkpoint(checkpoint, own.place.epoch if own and own.place else None)
         self._saved = own or read_older(checkpoint, loader_states, trainer.ckpt_path)
-        loop.watch_loaders(trainer, partial(self._meet_loader, trainer))
+        self._saved.take_given(given, resumes=True)  # Some strategies read the checkpoint after the loader is built.
 
     # Before training
 
@@ -98,45 +112,89 @@ class SamplerCheckpoint(_Callback):
         if (mesh := loop.mesh_of(trainer)) is not None:
             mesh_finders.append(finder := lambda: mesh)
             self._undo.append(partial(mesh_finders.remove, finder))
-        if stage != "fit":
-            return
-        if not trainer.global_step:  # This may be another Trainer than last time.
-            self._saved = Saved()
-        if hasattr(trainer.strategy, "data_sampler"):  # NeMo 2 throws Lightning's DistributedSampler away again.
-            loop.stop_splitting_by_rank(trainer)
-        elif loop.splits_by_rank(trainer):
-            raise SamplerConfigError(
-                "use_distributed_sampler=True would split the data by rank a second time.\n"
-                "Set Trainer(use_distributed_sampler=False)."
+        for owner, name in loader_hooks(trainer):
+            self._undo.append(
+                wrap(owner, name, partial(self._process, trainer) if owner is trainer.strategy else _splits)
             )
-        # The loader may be asked for before a checkpoint is read: by a scheduler's set-up, or by DeepSpeed's.
-        loop.watch_loaders(trainer, partial(self._meet_loader, trainer))
-        self._undo.append(loop.watch_deepspeed(trainer, partial(self._derive_accumulation, trainer)))
+        if stage == "fit":
+            self._saved = (
+                replace(self._saved, given=0) if trainer.global_step else Saved()
+            )  # It may be another Trainer.
+            self._undo.append(loop.watch_deepspeed(trainer, partial(self._derive_accumulation, trainer)))
 
-    def _meet_loader(self, trainer: Any, loader: Any) -> None:
-        if not (trainer.training and isinstance(loader, ResumableLoader)):
-            return
+    def _process(self, trainer: Any, stock: Callable[[Any], Any], loader: Any) -> Any:
+        """Each loader comes here just before Lightning first asks for its length."""
+        sampler, training = sampler_of(loader), trainer.training and self in trainer.callbacks  # Not for a Tuner.
+        loader = stock(self._resumable(trainer, loader) if training and sampler is not None else loader)
+        if sampler is not None and sampler_of(loader) is None and training:
+            raise SamplerConfigError(
+                f"{type(trainer.strategy).__name__} has put a sampler of its own in place of the loader's.\nGive it "
+                "data_sampler=MegatronDataSampler(...), from megasamplers.integrations.nemo."
+            )
+        if training and sampler_of(loader) is not None and not self._run:
+            self._meet(trainer, loader)
+        return loader
+
+    def _resumable(self, trainer: Any, loader: Any) -> Any:
+        return resumable(loader, even_if_it_differs=True)
+
+    def _meet(self, trainer: Any, loader: Any) -> None:
+        """Until training starts, the sampler stands where the run began, so that Lightning sees the same len()."""
+        sampler, saved = loader.batch_sampler, self._saved
+        cursor = cursor_of(sampler)
+        if cursor.plan.skips_steps and not (cursor.plan.steps_given or cursor.plan.layout.whole_steps):
+            sampler.global_batch_size = cursor.plan.layout.round * trainer.accumulate_grad_batches
+            given, cursor = cursor.given, cursor_of(sampler)
+            cursor.given = given
         self._derive_accumulation(trainer, loader)
-        cursor = cursor_of(loader.batch_sampler)
+        if cursor.last_pass and cursor.given is not None and cursor.count != cursor.last_pass.stop:
+            cursor.move(cursor.given)  # A Tuner or a look at the first batch has read samples that nobody trained on.
+        if cursor.given is not None or not saved.has_position:
+            saved.take_given(cursor.step_start, resumes=bool(trainer.ckpt_path or trainer.global_step))
+        if saved.has_position:
+            cursor.move(saved.began)
         try:
             cursor.next_pass()
         except SamplerConfigError:  # At 0 it has no len() if the early sizes of its ramp-up are too small for today.
-            if self._saved.has_position:
-                self._saved.move(loader.batch_sampler, self._strict)
+            if saved.has_position:
+                saved.move(trainer, sampler, self._strict)
             elif trainer.strategy.restore_checkpoint_after_setup:  # If no checkpoint comes, training starts at 0.
-                self._saved, loader.consumed_samples = Saved(count=0), cursor.plan.steps.stages[-1][0]
+                saved.count, sampler.consumed_samples = 0, cursor.plan.steps.stages[-1][0]
+        cursor.given = None
+
+    def _steers(self, trainer: Any, loader: Any) -> bool:
+        """Whether to make the Trainer's steps the sampler's, or else to follow it. A resumed run keeps its way."""
+        plan, saved = cursor_of(loader.batch_sampler).plan, self._saved
+        if self._seed is not None or (saved.place and not saved.epoch):
+            return True
+        if not plan.steps_given and trainer.accumulate_grad_batches > 1:
+            return False
+        if not (saved.epoch and saved.epoch.position):
+            return self._asked_for
+        # On other processes, the same accumulation would make another global batch.
+        changed = trainer.accumulate_grad_batches != plan.batches_in_step(saved.position) and plan.steps_given
+        return saved.epoch.steps_agree and (self._asked_for or (changed and loop.accumulates(trainer)))
 
     def _derive_accumulation(self, trainer: Any, loader: Any) -> None:
-        if (needed := derived_accumulation(trainer, loader)) > 1:
+        if (needed := derived_accumulation(trainer, loader)) > 1 and self._steers(trainer, loader):
             trainer.accumulate_grad_batches = needed
             self._undo.append(partial(setattr, trainer, "accumulate_grad_batches", 1))
+            self._derived = True
 
     # Training
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._end_run(trainer)
-        self._derive_accumulation(trainer, trainer.train_dataloader)
-        self._run = Run(trainer, self._saved, self._strict, self._seed)
+        self._end_run()
+        self._run = self._begin(trainer)
+
+    def _begin(self, trainer: Any) -> Run | None:
+        loader = only_loader(trainer)
+        if (given := cursor_of(loader.batch_sampler).given) is not None:  # The model has moved it since we met it.
+            self._saved.take_given(given, resumes=bool(trainer.global_step))
+        self._derive_accumulation(trainer, loader)
+        if self._derived or self._steers(trainer, loader):
+            return SteeredRun(trainer, self._saved, self._strict, self._seed)
+        return FollowedRun(trainer, loader, self._saved, self._strict)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if self._run:
@@ -145,12 +203,13 @@ class SamplerCheckpoint(_Callback):
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._run:
             self._run.check_batch()
+        if self._run and not trainer.barebones:
             count = torch.tensor(self._run.position, dtype=torch.float64)  # A float32 is exact only up to 2^24.
             pl_module.log("consumed_samples", count, on_step=True, on_epoch=False, batch_size=1)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._run:
-            self._run.check_epoch_end()
+            self._run.end_epoch()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._leave(trainer)
@@ -159,14 +218,15 @@ class SamplerCheckpoint(_Callback):
         self._leave(trainer)
 
     def _leave(self, trainer: Any) -> None:
-        self._end_run(trainer)
+        self._end_run()
+        self._derived = False
         while self._undo:
             self._undo.pop()()
 
-    def _end_run(self, trainer: Any) -> None:
-        loop.watch_loaders(trainer, None)
-        if self._run:
-            self._saved, self._run = self._run.close(), None
+    def _end_run(self) -> None:
+        if run := self._run:
+            self._saved, self._run = run.close(), None
+            cursor_of(run.sampler).given = None  # Where it stands now is our doing.
 
     # Evaluation
 
@@ -191,11 +251,12 @@ class SamplerCheckpoint(_Callback):
 
     def _check_evaluation(self, trainer: Any, loaders: Any) -> None:
         for sampler in _samplers_in(loaders):
-            if trainer.state.fn == "fit" and any(sampler is own for own in _samplers_in(trainer.train_dataloader)):
+            if trainer.state.fn == "fit" and any(sampler is sampler_of(own) for own in training_loaders(trainer)):
                 raise SamplerConfigError(
                     "Validation would move the training loader's sampler. Give it an EvaluationSampler of its own."
                 )
-            if sampler.data_parallel_size > 1:  # To evaluate everything on every rank is slow, but it is right.
+            # To evaluate everything on every rank is slow, but it is right.
+            if sampler.data_parallel_size > 1 and (self._asked_for or loop.splits_by_rank(trainer)):
                 check_ranks(trainer, sampler)
 
 
@@ -208,11 +269,13 @@ def saved_by(callback: SamplerCheckpoint) -> Saved:
     return callback._saved  # noqa: SLF001
 
 
-def _samplers_in(loaders: Any) -> list[Any]:
-    if isinstance(loaders, dict | list | tuple):
-        parts = loaders.values() if isinstance(loaders, dict) else loaders
-        return [sampler for part in parts for sampler in _samplers_in(part)]
-    return [loaders.batch_sampler] if isinstance(loaders, ResumableLoader) else []
+def _splits(stock: Callable[[Any], bool], loader: Any) -> bool:
+    """Whether Lightning is to add a DistributedSampler. Ours already give each rank its share."""
+    return sampler_of(loader) is None and stock(loader)
+
+
+def _samplers_in(loaders: Any) -> list[Sampler]:
+    return [loader.batch_sampler for loader in flattened(loaders) if isinstance(loader, ResumableLoader)]
 
 
 def _rewind(loaders: Any) -> None:

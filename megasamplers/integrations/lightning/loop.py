@@ -10,7 +10,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -27,7 +27,7 @@ _NEEDED = (
     *(f"fit_loop.{loop}_restarting" for loop in ("", "epoch_loop.", "epoch_loop.val_loop.")),
     *(f"fit_loop.{_OPTIMIZER_STEPS}.completed", "fit_loop.max_batches", "_logger_connector._callback_metrics"),
 )
-_TESTED = "SamplerCheckpoint is tested with Lightning 2.4.0 and 2.6.6: use one of those, or upgrade megasamplers."
+_TESTED = "megasamplers is tested with Lightning 2.4.0 and 2.6.6: use one of those, or upgrade megasamplers."
 
 
 def _find(root: Any, path: str) -> Any:
@@ -61,6 +61,11 @@ def takes_iterator(trainer: Any) -> bool:
     return "dataloader_iter" in parameters or hasattr(trainer.strategy, "data_sampler")
 
 
+def accumulates(trainer: Any) -> bool:
+    """Whether `accumulate_grad_batches` is what says how many batches make a step."""
+    return trainer.lightning_module.automatic_optimization and not takes_iterator(trainer)
+
+
 def watch_deepspeed(trainer: Any, then: Callable[[Any], None]) -> Callable[[], Any]:
     """Calls back with the training loader just before DeepSpeed copies the accumulation. The result ends that."""
     strategy, source = trainer.strategy, _find(trainer, "fit_loop._data_source")
@@ -75,11 +80,7 @@ def watch_deepspeed(trainer: Any, then: Callable[[Any], None]) -> Callable[[], A
     return functools.partial(vars(strategy).pop, "_format_config", None)
 
 
-def take_over_checkpoint(checkpoint: dict[str, Any], epoch: int | None) -> list[Any]:
-    """Removes and returns the loader states that Lightning would load, and marks `epoch` as the one in progress.
-
-    A run that `max_steps` stopped counts its last epoch as over, and `max_epochs` would then skip the rest of it.
-    """
+def check_shape(checkpoint: Mapping[str, Any]) -> None:
     try:
         loop = checkpoint["loops"]["fit_loop"]
         known = all(set(loop[name][span]) == {*_COUNTERS} for name in _PROGRESS for span in ("total", "current"))
@@ -88,29 +89,35 @@ def take_over_checkpoint(checkpoint: dict[str, Any], epoch: int | None) -> list[
         known = False
     if not known:
         raise StateMismatchError(f"The checkpoint's loops['fit_loop'] is of an unknown shape.\n{_TESTED}")
-    if epoch is not None:
-        for span in ("total", "current"):
-            loop["epoch_progress"][span].update(ready=epoch + 1, started=epoch + 1, processed=epoch, completed=epoch)
-    return loop["state_dict"].pop("combined_loader", [])
 
 
-def watch_loaders(trainer: Any, then: Callable[[Any], None] | None) -> None:
-    """Calls back with each loader just before Lightning first asks for its length. None ends that."""
-    strategy = trainer.strategy
-    if isinstance(vars(strategy).get("process_dataloader"), _Watch):
-        del strategy.process_dataloader
-    if then:
-        strategy.process_dataloader = _Watch(strategy.process_dataloader, then)
+def _saved_loop(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """Some models drop its progress, or all of it, so that Lightning doesn't end a resumed epoch early."""
+    return (checkpoint.get("loops") or {}).get("fit_loop") or {}
 
 
-class _Watch(NamedTuple):
-    process: Callable[[Any], Any]
-    then: Callable[[Any], None]
+def take_over_checkpoint(checkpoint: Mapping[str, Any], epoch: int | None) -> list[Any]:
+    """Removes and returns the loader states that Lightning would load, and marks `epoch` as the one in progress.
 
-    def __call__(self, loader: Any) -> Any:
-        loader = self.process(loader)
-        self.then(loader)
-        return loader
+    A run that `max_steps` stopped counts its last epoch as over, and `max_epochs` would then skip the rest of it.
+    """
+    loop = _saved_loop(checkpoint)
+    for counters in loop.get("epoch_progress", {}).values() if epoch is not None else ():
+        counters.update(ready=(epoch or 0) + 1, started=(epoch or 0) + 1, processed=epoch, completed=epoch)
+    states = loop.get("state_dict", {}).get("combined_loader", [])
+    taken, states[:] = states[:], []  # In place, because the loop may hold this list by now.
+    return taken
+
+
+def load_epoch_again(trainer: Any, checkpoint: Mapping[str, Any]) -> None:
+    """For a checkpoint that is taken over after the loop has read it."""
+    if progress := _saved_loop(checkpoint).get("epoch_progress"):
+        _find(trainer, "fit_loop.epoch_progress").load_state_dict(progress)
+
+
+def calls_in(checkpoint: Mapping[str, Any]) -> int:
+    """Of `training_step`, in the whole run. It is 0 if the checkpoint doesn't say."""
+    return _saved_loop(checkpoint).get("epoch_loop.batch_progress", {}).get("total", {}).get("processed", 0)
 
 
 def _set(tracker: Any, count: int) -> None:
@@ -155,9 +162,28 @@ class FitLoop:
         return takes_iterator(self._trainer)
 
     @property
-    def has_prefetched(self) -> bool:
+    def _prefetched(self) -> int:
         """Lightning reads one batch ahead of a loader that has no length."""
-        return bool(getattr(self._fit._data_fetcher, "batches", None))
+        return len(getattr(self._fit._data_fetcher, "batches", ()))
+
+    @property
+    def has_prefetched(self) -> bool:
+        return self._prefetched > 0
+
+    @property
+    def batches_read(self) -> int:
+        """From the loader, in this epoch."""
+        return self._fit._data_fetcher.fetched
+
+    @property
+    def batches_loaded(self) -> int:
+        """Those of them that the model has had."""
+        return self.batches_read - self._prefetched
+
+    @property
+    def is_last_batch(self) -> bool:
+        fetcher = self._fit._data_fetcher  # There is none after training.
+        return fetcher is not None and (fetcher.done or self.batches_trained == self._fit.max_batches)
 
     @property
     def batches_trained(self) -> int:
@@ -180,20 +206,28 @@ class FitLoop:
         if self.has_prefetched:
             fetcher.batches.clear()
 
-    def place(self, steps: int, epoch_steps: int, epoch_length: int | None, calls: int, loads: int) -> None:
-        """Sets the counters as if every step had taken `calls` calls of `training_step` and `loads` batches.
+    def read_again(self, dropping: int) -> None:
+        """Starts a new loop over the loader, and drops its first batches."""
+        fetcher = iter(self._fit._data_fetcher)
+        fetcher.length = fetcher.length and fetcher.length + dropping
+        source = next(fetcher) if self.hands_out_iterator else fetcher
+        for _ in range(dropping):
+            next(source)
 
-        That keeps `batch_idx` a multiple of the accumulation at each step's start, however the sizes have changed.
-        """
+    def set_counters(self, total_calls: int, calls: int, steps: int, loads: int, length: float) -> None:
+        """The calls of `training_step` in the run; and the epoch's calls, steps, batches loaded and batches in all."""
         progress, fetcher = self._epoch.batch_progress, self._fit._data_fetcher
-        _set(progress.total, steps * calls)
-        _set(progress.current, epoch_steps * calls)
-        _set(_find(self._fit, _OPTIMIZER_STEPS), epoch_steps)
-        progress.is_last_batch = fetcher.done = epoch_steps == epoch_length
-        fetcher.fetched = epoch_steps * loads
-        fetcher.length = None if epoch_length is None else epoch_length * loads
-        self._fit.max_batches = math.inf if epoch_length is None else epoch_length * calls
+        _set(progress.total, total_calls)
+        _set(progress.current, calls)
+        _set(_find(self._fit, _OPTIMIZER_STEPS), steps)
+        progress.is_last_batch = fetcher.done = loads == length
+        fetcher.fetched, fetcher.length = loads + self._prefetched, None if length == math.inf else length
         self.number_next_batch()
+
+    def set_epoch_length(self, calls: float) -> None:
+        trainer, self._fit.max_batches = self._trainer, calls
+        if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch is not None:  # Or by the clock.
+            trainer.val_check_batch = calls if calls == math.inf else max(int(calls * trainer.val_check_interval), 1)
 
     def number_next_batch(self) -> None:
         # With dataloader_iter, Lightning goes by the last batch's index, and zeroes gradients in mid-accumulation.

@@ -1,66 +1,43 @@
-"""Keeps a Trainer in step with its sampler. Starting and resuming are the same thing here."""
+"""One call of `Trainer.fit`: what the two ways of keeping a Trainer and its sampler together have in common."""
 
 from __future__ import annotations
 
+import abc
 import copy
-import math
-from collections.abc import Iterator
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
-from megasamplers.errors import SamplerConfigError
+from megasamplers._lightning_hook import sampler_of
+from megasamplers.errors import StateMismatchError
 from megasamplers.integrations.lightning.loop import FitLoop
-from megasamplers.integrations.lightning.saved import AFTER_EPOCH, AFTER_STEP, Saved
-from megasamplers.integrations.lightning.setup import accumulation_error, epoch_lengths, training_loader
-from megasamplers.integrations.seeding import seed_micro_batch
+from megasamplers.integrations.lightning.saved import AFTER_EPOCH, AFTER_STEP, Place, Saved
 from megasamplers.sampling.plan import Plan
-from megasamplers.sampling.sampler import cursor_of
+from megasamplers.sampling.sampler import Sampler, cursor_of
 
 
-class _Step(NamedTuple):
-    """The step in progress."""
+class Run(abc.ABC):
+    """Starting and resuming are the same thing here. A subclass sets its place and position, and calls `_take_over`."""
 
-    stop: int  # consumed_samples once it is trained.
-    batches: int  # Lightning's count of the epoch's batches once it is trained.
-    ends_epoch: bool
-    global_step: int  # The Trainer's, when it began.
+    _place: Place
+    _position: int
 
+    def __init__(self, trainer: Any, loader: Any, strict: bool) -> None:
+        self._trainer, self._loop, self._strict, self.loader = trainer, FitLoop(trainer), strict, loader
 
-class Run:
-    """One call of `Trainer.fit`. Before each step, it sets Lightning's counters from the sampler's plan."""
-
-    def __init__(self, trainer: Any, saved: Saved, strict: bool, seed: int | None) -> None:
-        self._trainer, self._loop, self._strict, self._seed = trainer, FitLoop(trainer), strict, seed
-        self.loader = training_loader(trainer)
-        sampler = self.loader.batch_sampler
-        if self._loop.has_prefetched and (read_from := cursor_of(sampler).last_pass):
-            self._seek(read_from.start)
-        self._place = copy.deepcopy(saved.restore(trainer, sampler, strict))
-        plan = cursor_of(sampler).plan
-        self._position: int = plan.steps.floor(sampler.consumed_samples)
-        self._step: _Step | None = None
-        self._measured: tuple[Plan, int, int | None] | None = None
-
-        self._given = self._accumulation = trainer.accumulate_grad_batches
-        self._final_calls = plan.batches_in_step()
-        # A training_step that takes dataloader_iter may load several batches in a call. `check_batch` holds it to that.
-        self._fixed_calls = self._loop.hands_out_iterator and self._given != self._final_calls
-        self._accumulates = trainer.lightning_module.automatic_optimization
-        if self._fixed_calls and self._final_calls % self._given == 0:
-            self._final_calls = self._given
-        elif self._accumulates and self._given != self._final_calls:
-            raise accumulation_error(trainer, plan, self._final_calls)
-
+    def _take_over(self, saved: Saved) -> None:
+        self._began, self._given = saved.began, saved.given
         self._loop.take_over(self._place.epoch, self._before_epoch, self._after_batch)
         if self._place.owed:
             self._loop.restore_metrics({**saved.metrics, "consumed_samples": self._position})
         if self._place.owed == ["epoch_schedulers"]:
             self._loop.finish_epoch()
 
-    def close(self) -> Saved:
-        self._loop.hand_back()
-        self._trainer.accumulate_grad_batches = self._given
-        return self.saved()
+    @property
+    def sampler(self) -> Sampler:
+        return self.loader.batch_sampler
+
+    @property
+    def _plan(self) -> Plan:
+        return cursor_of(self.sampler).plan
 
     @property
     def position(self) -> int:
@@ -69,146 +46,82 @@ class Run:
         return self._position
 
     def saved(self) -> Saved:
-        state = cursor_of(self.loader.batch_sampler).state(self.position)
-        return Saved(state, copy.deepcopy(self._place), self._loop.metrics() if self._place.owed else {})
+        self._catch_up()
+        metrics = self._loop.metrics() if self._place.owed else {}
+        counts = [self._given, self.sampler.consumed_samples]
+        return Saved(self._sampler_state(), copy.deepcopy(self._place), metrics, self._began, counts)
 
-    def steps_left(self) -> int:
-        """Until the Trainer's `max_epochs`, which must be set, with passes that end."""
-        position, place, sampler = self.position, self._place, self.loader.batch_sampler
-        plan, epoch = cursor_of(sampler).plan, place.epoch + 1
-        left = 0 if "epoch_end" in place.owed else (self._epoch_length(plan) or 0) - place.epoch_steps
-        later = epoch_lengths(self._trainer, sampler, plan.steps.after(plan.steps.count(position) + left), epoch)
-        return left + sum(length or 0 for length in islice(later, max(self._trainer.max_epochs - epoch, 0)))
+    def _sampler_state(self) -> dict[str, Any]:
+        return cursor_of(self.sampler).state(self._position)
+
+    def close(self) -> Saved:
+        self._loop.hand_back()
+        return self.saved()
 
     def _catch_up(self) -> None:
-        """Reads progress from Lightning's counters, because another callback may save before this one is called."""
-        place, step = self._place, self._step
-        if step and self._loop.batches_trained >= step.batches:
-            self._position, self._step = step.stop, None
-            place.steps, place.epoch_steps = place.steps + 1, place.epoch_steps + 1
-            place.owed = [*AFTER_STEP, *(AFTER_EPOCH if step.ends_epoch else ())]
+        """Reads progress from Lightning's counters, because another callback may save before ours is called."""
+        place = self._place
+        self._note_step()
         if place.owed == [*AFTER_EPOCH] and self._loop.epochs_ended > place.epoch:
             place.epoch, place.epoch_steps, place.owed = place.epoch + 1, 0, ["epoch_schedulers"]
+            self._note_epoch()
         if place.owed == ["epoch_schedulers"] and self._loop.epochs_completed >= place.epoch:
             place.owed = []
+
+    def _stepped(self, position: int, ends_epoch: bool) -> None:
+        place, self._position = self._place, position
+        place.steps, place.epoch_steps = place.steps + 1, place.epoch_steps + 1
+        place.owed = [*AFTER_STEP, *(AFTER_EPOCH if ends_epoch else ())]
 
     def paid(self, *tasks: str) -> None:
         self._catch_up()
         self._place.owed = [task for task in self._place.owed if task not in tasks]
 
-    # In the order in which they are called
-
-    def begin_epoch(self) -> None:
-        if self._trainer.train_dataloader is not self.loader:  # reload_dataloaders_every_n_epochs
-            state, loader = self.saved().sampler, training_loader(self._trainer)
-            loader.load_state_dict(state, self._strict)  # type: ignore[arg-type]
-            self.loader = loader
-        self._begin_step()  # Early, for the progress bars.
-
-    def _before_epoch(self) -> None:
-        if self._loop.has_prefetched:
-            self._seek(self._position)
-        self._loop.read_from(self._batches())
-        self._begin_step()
+    def _pay_for_step(self) -> None:
+        """Does what was still to come after the step at which the checkpoint was saved."""
         if "step_end" in self._place.owed:
             self._loop.finish_step(validate="validation" in self._place.owed)
             self.paid(*AFTER_STEP)
 
-    def _batches(self) -> Iterator[Any]:
-        """Pass after pass. Seeding here also covers batch hooks, and a `training_step` that takes an iterator."""
-        sampler, start, number = self.loader.batch_sampler, -1, 0
-        while True:
-            for batch in self.loader:
-                if self._seed is not None:
-                    before, start = start, cursor_of(sampler).plan.steps.floor(sampler.consumed_samples - 1)
-                    number = number + 1 if start == before else 0
-                    seed_micro_batch(self._seed, sampler, start, number)
-                yield batch
-
-    def _begin_step(self) -> None:
-        start, place, plan = self.position, self._place, cursor_of(self.loader.batch_sampler).plan
-        if self.loader.consumed_samples != start:
-            raise self._moved_error(start)
-        stop = plan.steps.after(plan.steps.count(start) + 1)
-        loads = plan.count_batches(start, stop)
-        calls = self._given if self._fixed_calls else loads
-        over = "epoch_end" in place.owed
-        length = place.epoch_steps if over else self._epoch_length(plan)
-        self._accumulate(plan, calls)
-        self._loop.place(place.steps, place.epoch_steps, length, calls, loads)
-        self._time_validation(length, calls)
-        after = place.epoch_steps + 1
-        self._step = None if over else _Step(stop, after * calls, after == length, self._trainer.global_step)
-
-    def check_batch(self) -> None:
-        """Raises, before a checkpoint can be saved, unless the optimizer's steps are the sampler's."""
-        if self._step and self._loop.batches_trained < self._step.batches:
-            if self._trainer.global_step != self._step.global_step:
-                raise SamplerConfigError(
-                    f"The optimizer stepped inside the global batch of samples {self._position} to {self._step.stop}.\n"
-                    "Step once for each global batch, or set global_batch_size to the samples in an optimizer step."
-                )
-        elif self.loader.consumed_samples != self.position:
-            raise self._moved_error(self._position)
-
-    def _after_batch(self) -> None:
-        self.paid(*AFTER_STEP)
-        if self._step:
-            self._loop.number_next_batch()
-        elif not self._place.owed:
-            self._begin_step()
-
-    def check_epoch_end(self) -> None:
+    def _epoch_was_cut_short(self) -> bool:
         trainer = self._trainer
         self._catch_up()
         stopped = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
-        if self._place.owed != ["epoch_schedulers"] and not stopped:
-            raise SamplerConfigError(
-                f"The epoch was cut short at consumed_samples={self._position}: on_train_batch_start returned -1, or "
-                "training_step raised StopIteration.\nLoad one global batch for each step. To shorten epochs, set "
-                "limit_train_batches, and to pass over data, give the sampler skip_steps."
-            )
+        return self._place.owed != ["epoch_schedulers"] and not stopped
 
-    # Settings that count batches
-
-    def _epoch_length(self, plan: Plan) -> int | None:
-        place = self._place
-        if not self._measured or self._measured[0] is not plan or self._measured[1] != place.epoch:
-            first = plan.steps.after(max(plan.steps.count(self._position) - place.epoch_steps, 0))
-            lengths = epoch_lengths(self._trainer, self.loader.batch_sampler, first, place.epoch)
-            self._measured = plan, place.epoch, next(lengths)
-        # New settings may have shortened the epoch, but Lightning needs a last batch to step its epoch schedulers on.
-        return self._measured[2] and max(self._measured[2], place.epoch_steps + 1)
-
-    def _accumulate(self, plan: Plan, calls: int) -> None:
-        trainer = self._trainer
-        if not self._accumulates:
-            return
-        if trainer.accumulate_grad_batches not in (self._accumulation, calls):
-            raise accumulation_error(trainer, plan, calls)
-        if calls != self._given and trainer.strategy.handles_gradient_accumulation:
-            raise SamplerConfigError(
-                f"The next step has {calls} micro-batches, but {type(trainer.strategy).__name__} always accumulates "
-                f"{self._given}.\nUse a constant global_batch_size and drop_last=True."
-            )
-        trainer.accumulate_grad_batches = self._accumulation = calls
-
-    def _time_validation(self, length: int | None, calls: int) -> None:
-        trainer, interval = self._trainer, self._trainer.val_check_interval
-        if trainer.val_check_batch is None:  # It goes by the clock.
-            return
-        if isinstance(interval, int):
-            trainer.val_check_batch = max(interval * calls // self._final_calls, 1)
-        else:
-            trainer.val_check_batch = math.inf if length is None else max(int(length * interval), 1) * calls
+    def _change_loader(self, loader: Any) -> None:
+        """For `reload_dataloaders_every_n_epochs`. A new sampler would give the first epoch again."""
+        state = self.saved().sampler
+        if state is None or sampler_of(loader) is None:
+            raise StateMismatchError(f"train_dataloader() now gives a {type(loader).__name__} without our sampler.")
+        loader.batch_sampler.load_state_dict(state, self._strict)
+        self.loader = loader
 
     def _seek(self, position: int) -> None:
-        sampler = self.loader.batch_sampler
-        sampler.load_state_dict(cursor_of(sampler).state(position))
+        self.sampler.load_state_dict(cursor_of(self.sampler).state(position))
 
-    def _moved_error(self, expected: int) -> SamplerConfigError:
-        return SamplerConfigError(
-            f"The optimizer's steps end at consumed_samples={expected}, but the loader is at "
-            f"{self.loader.consumed_samples}.\nWith dataloader_iter, load exactly one global_batch_size for each step. "
-            "Don't read from the training loader elsewhere, or move it while the Trainer runs."
-        )
+    # In the order in which they are called
+
+    @abc.abstractmethod
+    def begin_epoch(self) -> None: ...
+
+    @abc.abstractmethod
+    def _before_epoch(self) -> None:
+        """Lightning has reset its counters and its fetcher."""
+
+    @abc.abstractmethod
+    def _note_step(self) -> None:
+        """Calls `_stepped` if the optimizer has finished a step."""
+
+    @abc.abstractmethod
+    def check_batch(self) -> None: ...
+
+    @abc.abstractmethod
+    def _after_batch(self) -> None:
+        """Any validation is over."""
+
+    @abc.abstractmethod
+    def end_epoch(self) -> None: ...
+
+    def _note_epoch(self) -> None:  # noqa: B027  It is optional.
+        """The place has moved to the start of the next epoch."""

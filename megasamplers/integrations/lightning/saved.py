@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import os
 import re
-import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
-from megasamplers._values import choice, listed, shown, whole
+from megasamplers._lightning_hook import small_parts
+from megasamplers._values import choice, flag, listed, shown, whole
 from megasamplers.errors import SamplerConfigError, StateMismatchError
-from megasamplers.integrations.lightning.setup import epoch_lengths
+from megasamplers.integrations.lightning.loop import calls_in, takes_iterator
 from megasamplers.sampling.sampler import Sampler, cursor_of
 from megasamplers.sampling.state import read_count
 
@@ -35,94 +35,125 @@ class Place:
 
 
 @dataclass
+class Epoch:
+    """For a Trainer that keeps its own settings: its epoch in progress, at the last optimizer step."""
+
+    start: int  # consumed_samples when it began,
+    position: int  # and now. That may lie inside one of the sampler's steps.
+    loads: int = 0  # The batches that each rank has had in it.
+    calls: int = 0  # Of `training_step`, in it,
+    total_calls: int = 0  # and in the whole run.
+    steps_agree: bool = True  # Whether each optimizer step so far was one of the sampler's.
+    doubt: str = ""  # Why the position may be wrong.
+
+
+@dataclass
 class Saved:
     """What a checkpoint holds. Older ones have no place, and may have a count in place of the sampler's state."""
 
     sampler: Mapping[str, Any] | None = None
     place: Place | None = None
     metrics: dict[str, float] = field(default_factory=dict)  # For the schedulers and callbacks that `owed` will run.
+    began: int = 0  # The count at the run's first step.
+    counts: list[int] | None = None  # Others that a model may give with this checkpoint, and mean no change by.
+    epoch: Epoch | None = None
     count: int | None = None
-    global_step: int = 0  # With a count.
+    global_step: int = 0  # With a count, as is the next.
+    calls: int = 0  # Of `training_step`, on each rank.
+    given: int = 0  # What the model has told its sampler, at this start.
 
     def state_dict(self) -> dict[str, Any]:
         if self.place is None:
             return {}
-        return {"sampler": self.sampler, **asdict(self.place), "metrics": self.metrics}
+        state = {"sampler": self.sampler, **asdict(self.place), "metrics": self.metrics}
+        return state | {"began": self.began, "counts": self.counts, "followed": self.epoch and asdict(self.epoch)}
 
     @property
     def has_position(self) -> bool:
         return self.sampler is not None or self.count is not None
 
-    def move(self, sampler: Sampler, strict: bool) -> None:
+    @property
+    def position(self) -> int:
+        return self.epoch.position if self.epoch else read_count(self.sampler) if self.sampler else self.count or 0
+
+    def take_given(self, given: int, resumes: bool) -> None:
+        """Takes note of the model's own `consumed_samples`, or raises if that contradicts the checkpoint."""
+        if not self.has_position:
+            self.began, self.count = (0, given or None) if resumes else (given, None)
+        elif given:
+            known = [self.position, self.began, *(self.counts or ()), read_count(self.sampler) if self.sampler else 0]
+            # A model may read its count from a file's name, which Lightning's logs round to float32.
+            same = given in known or float(np.float32(self.position)) == given or self.count == float(np.float32(given))
+            left_in_config = self.sampler is not None and self.counts is None and given < self.position
+            if not (same or left_in_config):
+                raise StateMismatchError(
+                    f"The sampler was given consumed_samples={given}, but the checkpoint is at {self.position}.\nGive "
+                    "it the checkpoint's count, or 0. To pass over data, use skip_steps, and to go back, an earlier "
+                    "checkpoint."
+                )
+        self.given = given or self.given
+
+    def move(self, trainer: Any, sampler: Sampler, strict: bool, step_size: int | None = None) -> None:
+        """Moves the sampler to the checkpoint. `step_size` is the Trainer's, if that may not be the sampler's."""
         if self.sampler is not None:
             sampler.load_state_dict(self.sampler, strict)
         elif self.count is not None:
-            sampler.consumed_samples = _unrounded(self.count, sampler, self.global_step)
-
-    def restore(self, trainer: Any, sampler: Sampler, strict: bool) -> Place:
-        """Moves the sampler to where the checkpoint was saved, and says where the Trainer then stands."""
-        if self.has_position:
-            self.move(sampler, strict)
-        elif not trainer.global_step:
-            if cursor_of(sampler, planned=False).last_pass and (count := cursor_of(sampler).step_start):
-                warnings.warn(
-                    f"Training starts at consumed_samples={count}, because the loader has been read, as by a Tuner. "
-                    "To train on those samples, build a new loader or set its consumed_samples.",
-                    stacklevel=2,
-                )
-            return Place()
-        elif not sampler.consumed_samples:
+            sampler.consumed_samples = self._unrounded(self.count, sampler, step_size)
+            self._check_layout(trainer, sampler)
+        elif trainer.global_step:
             raise StateMismatchError(
                 f"The Trainer is at step {trainer.global_step}, but its checkpoint has no sampler state and no "
                 "consumed_samples, stored or in its name, so the data would start again.\n"
                 "Give the sampler consumed_samples, or put consumed_samples=N in the file's name."
             )
-        return self.place or _place_of(trainer, sampler)
+
+    def _unrounded(self, count: int, sampler: Sampler, step_size: int | None) -> int:
+        """Lightning logs in float32, so a count above 2^24 in a file's name is rounded. The step number restores it."""
+        if count <= 2**24 or cursor_of(sampler).plan.has_past:
+            return count
+        sampler.consumed_samples = 0  # Its steps must not count from the rounded number.
+        expected = cursor_of(sampler).plan.steps.after(self.global_step), self.global_step * (step_size or 0)
+        return next((exact for exact in expected if float(np.float32(exact)) == count), count)
+
+    def _check_layout(self, trainer: Any, sampler: Sampler) -> None:
+        """A count can't show that the ranks have changed, but Lightning's count of each rank's batches can."""
+        layout, before = cursor_of(sampler).plan.layout, self.calls and sampler.consumed_samples / self.calls
+        comparable = before and not (layout.whole_steps or takes_iterator(trainer))
+        if comparable and cursor_of(sampler).guesses_layout and not 0.8 < before / layout.round < 1.25:
+            raise StateMismatchError(
+                f"The checkpoint has only a count. Its ranks together loaded about {before:.0f} samples at a time, and "
+                f"today's load {layout.round}, so {type(sampler).__name__} would have another order.\nGive it "
+                "original_data_parallel_size and original_micro_batch_size: those that the run began with."
+            )
 
 
 def read_own(state: Any) -> Saved:
     try:
         read_count(state["sampler"])
-        counts = {name: whole(name, state[name]) for name in ("steps", "epoch", "epoch_steps")}
+        progress = {name: whole(name, state[name]) for name in ("steps", "epoch", "epoch_steps")}
         owed = [choice("owed", task, AFTER_STEP + AFTER_EPOCH) for task in listed("owed", state["owed"])]
         metrics = {str(name): float(value) for name, value in state["metrics"].items()}
+        counts = state.get("counts") and [whole("counts", count) for count in state["counts"]]
+        if epoch := state.get("followed"):
+            numbers = (whole(name, epoch[name]) for name in ("start", "position", "loads", "calls", "total_calls"))
+            epoch = Epoch(*numbers, flag("steps_agree", epoch["steps_agree"]), str(epoch["doubt"]))  # type: ignore[call-arg, arg-type]
+        began = whole("began", state.get("began", 0))
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise StateMismatchError(f"SamplerCheckpoint's state in the checkpoint is damaged: {error!r}") from None
-    return Saved(state["sampler"], Place(**counts, owed=owed), metrics)
+    return Saved(state["sampler"], Place(**progress, owed=owed), metrics, began, counts, epoch)
 
 
 def read_older(checkpoint: Mapping[str, Any], loader_states: list[Any], path: Any) -> Saved:
     """From a run without the callback: the loader's state as Lightning saved it, a stored count, or the file's name."""
     if len(loader_states) == 1 and {"order", "consumed_samples"} <= {*loader_states[0]}:
         return Saved(loader_states[0])
-    # A data module's state is stored under its class's name. Hyperparameters hold the count that a run began with.
-    nested = (value for key, value in checkpoint.items() if "hyper_parameters" not in key)
-    holders = [checkpoint, *(value for value in nested if isinstance(value, Mapping))]
+    parts = small_parts(checkpoint)
+    holders = [parts, *(value for value in parts.values() if isinstance(value, Mapping))]
     counts = {whole("consumed_samples", each["consumed_samples"]) for each in holders if "consumed_samples" in each}
     if len(counts) > 1:
         raise SamplerConfigError(f"The checkpoint stores consumed_samples as {shown(sorted(counts))}. Keep one.")
     if not counts and (match := _COUNT_IN_NAME.search(os.path.basename(os.path.normpath(str(path))))):
         counts = {whole("consumed_samples in the checkpoint's name", match[1])}
-    return Saved(count=min(counts, default=None), global_step=checkpoint.get("global_step", 0))
-
-
-def _unrounded(count: int, sampler: Sampler, global_step: int) -> int:
-    """Lightning logs in float32, so a count above 2^24 in a file's name is rounded. The step number restores it."""
-    expected = cursor_of(sampler).plan.steps.after(global_step)
-    if count in (expected, int(np.float32(expected))):
-        return expected
-    warnings.warn(
-        f"The checkpoint has consumed_samples={count}, but its {global_step} steps make {expected} at the sampler's "
-        f"batch sizes. Going on from {count}, which is right if the run's global batch size was another.",
-        stacklevel=2,
+    return Saved(
+        count=min(counts, default=None), global_step=checkpoint.get("global_step", 0), calls=calls_in(checkpoint)
     )
-    return count
-
-
-def _place_of(trainer: Any, sampler: Sampler) -> Place:
-    place = Place(trainer.global_step, 0, cursor_of(sampler).plan.steps.count(sampler.consumed_samples))
-    for length in epoch_lengths(trainer, sampler, 0):
-        if length is None or place.epoch_steps < length:
-            break
-        place.epoch, place.epoch_steps = place.epoch + 1, place.epoch_steps - length
-    return place

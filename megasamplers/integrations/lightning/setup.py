@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from megasamplers._lightning_hook import sampler_of
 from megasamplers.errors import SamplerConfigError
-from megasamplers.integrations.lightning.loop import takes_iterator
+from megasamplers.integrations.lightning.loaders import training_loaders
+from megasamplers.integrations.lightning.loop import accumulates
 from megasamplers.loading.loader import ResumableLoader
 from megasamplers.ranks import find_ranks
 from megasamplers.sampling.plan import Plan
@@ -56,32 +58,41 @@ def _is_left_over(plan: Plan, start: int) -> bool:
 
 def derived_accumulation(trainer: Any, loader: Any) -> int:
     """What to put in place of `accumulate_grad_batches=1`. It is 1 if the user has set it, or the model accumulates."""
-    left_to_us = trainer.accumulate_grad_batches == 1 and trainer.lightning_module.automatic_optimization
-    if not left_to_us or not isinstance(loader, ResumableLoader) or takes_iterator(trainer):
+    if trainer.accumulate_grad_batches > 1 or sampler_of(loader) is None or not accumulates(trainer):
         return 1
     return cursor_of(loader.batch_sampler).plan.batches_in_step()
 
 
-def training_loader(trainer: Any) -> ResumableLoader:
-    """The Trainer's loader, if the two suit each other. Every process must call this."""
-    loader = trainer.train_dataloader
-    if not isinstance(loader, ResumableLoader):
+def only_loader(trainer: Any) -> Any:
+    """The Trainer's loader, if there is just one and its sampler has a position."""
+    loaders = training_loaders(trainer)
+    if len(loaders) != 1 or (sampler := sampler_of(loaders[0])) is None:
         raise SamplerConfigError(
-            f"train_dataloader() gave a {type(loader).__name__}, whose position SamplerCheckpoint can't know.\n"
-            "Return one ResumableLoader. To mix datasets, give it a BlendedOrder."
+            f"train_dataloader() gave a {type(trainer.train_dataloader).__name__}, whose position can't be known.\n"
+            "Return one loader with one of our samplers. To mix datasets, give it a BlendedOrder."
         )
-    sampler = loader.batch_sampler
     if cursor_of(sampler, planned=False).from_zero:
         raise SamplerConfigError(
             f"The training loader's {type(sampler).__name__} is for evaluation: it always starts at 0, so it can't "
             "resume.\nTrain with a PretrainingSampler."
+        )
+    return loaders[0]
+
+
+def steerable_loader(trainer: Any) -> ResumableLoader:
+    """The Trainer's loader, if its steps can be made the sampler's. Every process must call this."""
+    only_loader(trainer)
+    if not isinstance(loader := trainer.train_dataloader, ResumableLoader):
+        raise SamplerConfigError(
+            f"train_dataloader() gave a {type(loader).__name__}, which SamplerCheckpoint can't read step by step.\n"
+            "Return a ResumableLoader or a plain DataLoader."
         )
     if trainer.overfit_batches:
         raise SamplerConfigError(
             f"overfit_batches={trainer.overfit_batches} expects the same batches in every epoch, but the sampler goes "
             "on.\nSet overfit_batches=0, and train on a Subset."
         )
-    check_ranks(trainer, sampler)
+    check_ranks(trainer, loader.batch_sampler)
     return loader
 
 

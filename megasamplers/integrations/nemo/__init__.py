@@ -22,6 +22,7 @@ try:
 
     from megasamplers.integrations.lightning import SamplerCheckpoint, run_of
     from megasamplers.integrations.lightning.setup import epoch_lengths
+    from megasamplers.integrations.lightning.steered import SteeredRun
 except ImportError as error:
     raise ImportError(
         'megasamplers.integrations.nemo needs NeMo. Install the extra "nemo": pip install ".[nemo]"'
@@ -170,7 +171,11 @@ class SamplerDataMixin(abc.ABC):
         """Warns if a resumed run no longer ends where its scheduler does. NeMo restores that from the checkpoint."""
         super().on_train_start()  # type: ignore[misc]
         trainer = self._trainer
-        runs = [run for each in trainer.callbacks if isinstance(each, SamplerCheckpoint) and (run := run_of(each))]
+        runs = [
+            run
+            for each in trainer.callbacks
+            if isinstance(each, SamplerCheckpoint) and isinstance(run := run_of(each), SteeredRun)
+        ]
         if not (self._counted_horizon and runs and trainer.global_step):
             return
         end = trainer.global_step + runs[0].steps_left()
@@ -187,6 +192,8 @@ class SamplerDataMixin(abc.ABC):
         trainer, loader = self._trainer, self._train_dl
         if trainer is None or trainer.max_steps >= 0 or not isinstance(loader, ResumableLoader):
             return None
+        if trainer.accumulate_grad_batches > 1 and loader.batch_sampler.global_batch_size is None:
+            return None  # The steps are the Trainer's, as NeMo takes them to be.
         # A checkpoint moves the sampler later than this, so a resumed run counts from where the first one began.
         lengths = epoch_lengths(trainer, loader.batch_sampler, loader.consumed_samples)
         return sum(length or 0 for length in islice(lengths, max(trainer.max_epochs or 0, 0))) or None

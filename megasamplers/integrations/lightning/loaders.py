@@ -1,0 +1,50 @@
+"""The loaders that a Trainer is given."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sized
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from megasamplers.compat.assignable import has_own_loop
+from megasamplers.datasets.identity import identity_of
+from megasamplers.loading.loader import ResumableLoader, options_of
+from megasamplers.sampling.sampler import attach, cursor_of
+
+
+def flattened(loaders: Any) -> list[Any]:
+    if isinstance(loaders, Mapping | list | tuple):
+        parts = loaders.values() if isinstance(loaders, Mapping) else loaders
+        return [loader for part in parts for loader in flattened(part)]
+    return [] if loaders is None else [loaders]
+
+
+def training_loaders(trainer: Any) -> list[Any]:
+    return flattened(trainer.train_dataloader)
+
+
+def resumable(loader: Any, even_if_it_differs: bool) -> Any:
+    """A ResumableLoader in place of a plain DataLoader, whose workers would run the sampler ahead of training.
+
+    The two differ for padding, which some datasets spot by its index, for a dataset of another length than the sampler
+    says, and for a subclass's own `__iter__`.
+    """
+    sampler, dataset = loader.batch_sampler, loader.dataset
+    if isinstance(loader, ResumableLoader):
+        return loader
+    cursor = cursor_of(sampler)
+    alike = cursor.plan.epoch_end == "full" and not has_own_loop(sampler) and getattr(loader, "in_order", True)
+    alike = alike and isinstance(dataset, Sized) and len(dataset) == sampler.total_samples
+    if type(loader) is not DataLoader or not (alike or even_if_it_differs):
+        attach(sampler, dataset, identity_of(dataset))
+        return loader
+    start, loader = cursor.start, ResumableLoader(dataset, sampler, **options_of(loader))
+    cursor.start = start  # NVIDIA's sequential samplers begin a pass that was cut short again.
+    return loader
+
+
+def passes_batches_on(loader: Any) -> bool:
+    """Whether it is known to yield each of its sampler's batches in turn, however far it reads ahead."""
+    module = getattr(type(loader).__iter__, "__module__", "")
+    return module.startswith(("torch.", "torchdata.")) and getattr(loader, "in_order", True)
