@@ -6,7 +6,6 @@ import difflib
 import numbers
 import re
 import reprlib
-import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from decimal import Decimal, InvalidOperation
 from typing import Any
@@ -70,7 +69,7 @@ def whole(name: str, value: Any, minimum: int = 0, maximum: int = MAX_SAMPLES) -
         if isinstance(value, float) and abs(result) > 2**53 and len(exact.normalize().as_tuple().digits) > 15:
             raise SamplerConfigError(f"{name}={shown(value)} came as a float, which has rounded it. Give an integer.")
         if abs(result) > 2**24 and str(getattr(value, "dtype", "")).endswith("float32"):
-            warnings.warn(f"{name}={result} came as a float32, which rounds numbers above 2^24.", stacklevel=2)
+            raise SamplerConfigError(f"{name}={result} came as a float32, which may have rounded it. Give an integer.")
     if result < minimum:
         raise SamplerConfigError(f"{name}={shown(result)} is too small. It must be at least {minimum}.")
     if result > maximum:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
@@ -10,11 +9,12 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from megasamplers._values import MAX_SAMPLES, differences, shown, whole
-from megasamplers.errors import SamplerConfigError
+from megasamplers.datasets.views import Views
+from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.orders import Order, ShuffledOrder
 from megasamplers.orders.base import mismatch
-from megasamplers.orders.corpus import CorpusOrder, Source
-from megasamplers.orders.corpus_edits import MixSettings, Run, describe_edit, reweighted
+from megasamplers.orders.corpus import CorpusOrder
+from megasamplers.orders.corpus_edits import Course, MixSettings, describe_edit, reweighted
 from megasamplers.orders.corpus_sources import are_apart
 from megasamplers.orders.skipping import as_skipping
 from megasamplers.ranks import Ranks
@@ -24,6 +24,7 @@ from megasamplers.sampling.cursor import Pass
 from megasamplers.sampling.layout import Layout
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.sampler import logger
+from megasamplers.sampling.state import read_count
 from megasamplers.sampling.steps import Steps
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class CorpusSampler(PretrainingSampler):
 
     def __init__(self, corpus: Corpus, mix: MixSettings, **options: Any) -> None:
         self.corpus, self._mix, self._warned = corpus, mix, False
-        self._asked_early: dict[int, Mapping[str, float]] = {}  # By step. A trainer may load its checkpoint later.
+        self._asked_early: dict[int, np.ndarray] = {}  # By step. A trainer may load its checkpoint later.
         super().__init__(mix.order(), **{"layout": "mixed", **options})
         self._attach(corpus, None)
 
@@ -49,35 +50,35 @@ class CorpusSampler(PretrainingSampler):
         if step >= next_step:
             cursor.amend(self._with_limits(replace(plan, order=order.skipping(cut.ranges), has_past=True)), position)
         elif order != cut.order:  # A script that is run again from a later checkpoint asks for what has happened.
-            raise SamplerConfigError(
-                f"at_step={at_step} has passed: the next step is {next_step}. The past can't change. Leave at_step "
-                "out, or give a later one."
-            )
+            raise SamplerConfigError(_has_passed(step, next_step))
         if at_step and not cursor.handed_out:
-            self._asked_early[step] = dict(weights)
+            self._asked_early[step] = new
 
     def _next_step(self) -> int:
         """The next to begin."""
         steps = self._cursor.plan.steps
         return steps.count(steps.ceil(self._cursor.count)) + 1
 
-    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
-        super().load_state_dict(state, strict)
-        for step, weights in [] if self._cursor.handed_out else sorted(self._asked_early.items()):
-            if step >= self._next_step():
-                self.reweight(weights, step)
-
     def _order_after(self, layout: Layout, steps: Steps, count: int, past: Plan | None) -> Order:
-        run = Run(steps.after, as_skipping(self._skips.cut(self._order, steps, None)).reached)
-        if not past:
-            return self._mix.order(run=run) if self._skips and self._mix.caps else self._order
-        cut = as_skipping(past.order)
-        if not isinstance(cut.order, CorpusOrder):
-            raise mismatch("the kind of order", cut.order.kind, CorpusOrder.kind)
-        return self._mix.order(cut.order, cut.reached(count), run)
+        cut = as_skipping(self._skips.cut(self._order, steps, None))
+        course = Course(steps.after, cut.reached, cut.ranges, as_skipping(past.order).ranges if past else ())
+        if past:
+            saved = as_skipping(past.order)
+            if not isinstance(saved.order, CorpusOrder):
+                raise mismatch("the kind of order", saved.order.kind, CorpusOrder.kind)
+            order = self._mix.order(saved.order, saved.reached(count), course)
+        else:
+            order = self._mix.order(course=course) if self._skips and self._mix.caps else cast(CorpusOrder, self._order)
+        for step, weights in [] if self._cursor.handed_out else sorted(self._asked_early.items()):
+            before, order = order, reweighted(order, course.before_step(step), step, weights)
+            if past and step <= steps.count(count) and order != before:
+                raise StateMismatchError(_has_passed(step, steps.count(count) + 1))
+        return order
 
     def _make_plan(self, ranks: int, count: int, past: Plan | None) -> Plan:
-        return self._with_limits(super()._make_plan(ranks, count, past))
+        plan = super()._make_plan(ranks, count, past)
+        known = len(_mix_in(past).sources) if past and count else 0
+        return replace(self._with_limits(plan), refusal=_copies_in(_mix_in(plan), known))
 
     def _with_limits(self, plan: Plan) -> Plan:
         order, caps, cut = _mix_in(plan), self._mix.caps, as_skipping(plan.order)
@@ -95,7 +96,7 @@ class CorpusSampler(PretrainingSampler):
             self._warned = True
             logger.warning(
                 "The corpus resumes from consumed_samples=%d alone, which can't show whether its sources or weights "
-                "were edited. If they ever were, tokens will now be repeated and missed: load the loader's state.",
+                "were edited. If they ever were, tokens will be repeated and missed, unless state is loaded next.",
                 count,
             )
 
@@ -113,10 +114,15 @@ class CorpusSampler(PretrainingSampler):
 
     def _attach(self, dataset: Any, identity: Any) -> None:
         """The order itself holds each source's fingerprint, and knows which differences are harmless."""
-        if identity and dataset is not self.corpus and identity.fingerprint != self.corpus.fingerprint:
+        if (
+            identity
+            and identity.fingerprint
+            and dataset is not self.corpus
+            and identity.fingerprint != self.corpus.fingerprint
+        ):
             found = "; ".join(list(differences(self.corpus.fingerprint, identity.fingerprint))[:5])
             raise SamplerConfigError(f"The dataset is not the corpus that the sampler was built for: {found}.")
-        super()._attach(self.corpus, None)
+        super()._attach(self.corpus, self._cursor.data or Views(self.corpus.sources))
         if self._layout == "balanced" and self._costs and self._costs.sizes == self.corpus.row_sizes:
             first_rows = np.array(self.corpus.cumulative_sizes)[np.flatnonzero(self.corpus.sizes)] - 1
             self.corpus.row_sizes(first_rows, 0 * first_rows)  # So that a source without lengths is named at once.
@@ -139,22 +145,32 @@ class HeldOutSampler(EvaluationSampler):
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """It starts at 0 whatever was saved, so edited sources can't make it repeat anything."""
-        super().load_state_dict(state, strict=False)
+        super().load_state_dict({"consumed_samples": read_count(state)}, strict=False)
 
     def _unpadded_order(self) -> Order:
         return self._order
 
 
-def warn_of_copies(mix: MixSettings) -> None:
-    by_data: dict[str, list[Source]] = {}
-    for source in mix.sources:
-        for other in by_data.setdefault(source.identity, []):
-            if not are_apart(other, source):
-                names = f"{shown(other.name)} and {shown(source.name)}"
-                return warnings.warn(
-                    f"The sources {names} seem to hold the same data, so it is repeated.", stacklevel=2
+def _has_passed(step: int, next_step: int) -> str:
+    return (
+        f"reweight's at_step={step} has passed without those weights: the next step is {next_step}. The past can't "
+        "change.\nLeave at_step out, or give a later one."
+    )
+
+
+def _copies_in(order: CorpusOrder, known: int) -> str:
+    """What is wrong if two sources in use hold the same data, unless both are among the first `known`."""
+    by_data: dict[str, list[int]] = {}
+    for place in sorted({*order.listed} & {*np.flatnonzero(order.table.any(axis=0)).tolist()}):
+        source = order.sources[place]
+        for other in by_data.setdefault(source.identity, []) if place >= known else ():
+            if not are_apart(order.sources[other], source):
+                return (
+                    f"The sources {shown(order.sources[other].name)} and {shown(source.name)} hold the same data, so "
+                    "it would be repeated.\nRemove one, and add its weight to the other's."
                 )
-        by_data[source.identity].append(source)
+        by_data.setdefault(source.identity, []).append(place)
+    return ""
 
 
 def _mix_in(plan: Plan) -> CorpusOrder:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from megasamplers._values import MAX_GLOBAL_BATCH, flag, optional_whole, whole
@@ -235,6 +237,13 @@ class AssignableBudget(Assignable, BudgetSampler):
 
 def has_own_loop(sampler: Sampler) -> bool:
     return type(sampler).__iter__ is not Assignable.__iter__
+
+
+def ignores_the_plan(sampler: Sampler) -> bool:
+    """Whether some `__iter__` of its own never names another `__iter__`, and so can't be calling ours."""
+    loops = (vars(cls)["__iter__"] for cls in type(sampler).__mro__ if "__iter__" in vars(cls))
+    own = takewhile(lambda loop: loop is not Assignable.__iter__, loops)
+    return any("__iter__" not in inspect.unwrap(loop).__code__.co_names for loop in own)
 
 
 def _equal(one: Any, other: Any) -> bool:

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from megasamplers._values import flag, suggestion, whole
-from megasamplers.compat.assignable import SIZES, AssignableSizes, derived
-from megasamplers.errors import SamplerConfigError
+from megasamplers.compat.assignable import SIZES, AssignableSizes, derived, ignores_the_plan
+from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.orders import BucketedOrder, Order, RandpermOrder, SequentialOrder
 from megasamplers.orders.base import mismatch
 from megasamplers.orders.fitted import FittedOrder, fitted
@@ -96,11 +96,16 @@ class DropIn(AssignableSizes):
         return self._original_schedule(layout).thresholds[-1][1]
 
     def _check_start(self, plan: Plan, ranks: Ranks, count: int, may_refuse: bool) -> None:
-        if self._has_own_loop and (self._skips or plan.layouts[1:]):
-            warnings.warn(
-                f"{type(self).__name__} has an __iter__ of its own. Unless that takes its indices from "
-                "super().__iter__(), it knows nothing of skips or an earlier layout, and may repeat and miss samples.",
-                stacklevel=1,
+        if ignores_the_plan(self) and self._skips:
+            raise SamplerConfigError(
+                f"{type(self).__name__} has an __iter__ of its own, which would know nothing of skips.\nHave it take "
+                "its indices from super().__iter__()."
+            )
+        if ignores_the_plan(self) and plan.layouts[1:]:
+            raise StateMismatchError(
+                f"{type(self).__name__} has an __iter__ of its own, which knows nothing of the run's earlier ranks and "
+                "micro-batch size, and may repeat and miss samples.\nHave it take its indices from super().__iter__(). "
+                "If its order doesn't depend on those sizes, resume from consumed_samples alone."
             )
         told = plan.has_past or self._has_originals
         self._cursor.guesses_layout = self._depends_on_layout(plan, count) and not told

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from megasamplers._values import number, optional_whole, pairs, shown, whole
-from megasamplers.corpus_sampler import CorpusSampler, HeldOutSampler, warn_of_copies
+from megasamplers.corpus_sampler import CorpusSampler, HeldOutSampler
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders.caps import Caps
 from megasamplers.orders.corpus import Source
@@ -88,7 +88,6 @@ def corpus_sampler(
     if len(later) != len(given):
         raise SamplerConfigError("changes names one position twice. Give each position one set of weights.")
     mix = MixSettings(seed, sources, stages | later, _caps(corpus, max_epochs, train_samples))
-    warn_of_copies(mix)
     return CorpusSampler(corpus, mix, micro_batch_size=micro_batch_size, **extras)
 
 

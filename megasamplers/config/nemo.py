@@ -12,6 +12,7 @@ from megasamplers.errors import SamplerConfigError
 from megasamplers.sampling.fixed_size import ORIGINALS
 
 _LOADER_KEYS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor")
+EPOCH_END_KEYS = ("drop_last", "pad_samples_to_global_batch_size")
 _TRAINING_KEYS = ("global_batch_size", "rampup_batch_size", *ORIGINALS)
 _HELD_OUT_KEYS = ("micro_batch_size", "global_batch_size", *_LOADER_KEYS)
 _EOD_FLAGS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask")
@@ -55,7 +56,7 @@ def loader_settings(
         if not {"name", "dataloader_type"} & {*settings}:
             settings = _named_by_nemo(split, _first("dataloader_type", nodes)) | settings
         keys = ORIGINALS if settings.get("step_batch_size_schedule") else _TRAINING_KEYS
-        inherited = {key: _first(key, nodes) for key in keys if key not in settings}
+        inherited = {key: _first(key, nodes) for key in (*keys, *EPOCH_END_KEYS) if key not in settings}
     else:
         # Evaluation takes the training's micro-batch size, but neither its order nor its global batch size.
         own = {} if split is data else split
@@ -73,6 +74,12 @@ def loader_settings(
     return inherited | {key: _first(key, nodes[:3]) for key in _LOADER_KEYS} | settings
 
 
+def names_an_order(model: Mapping[str, Any], split: Mapping[str, Any]) -> bool:
+    """Whether the config chooses the training order, or leaves it at NeMo's default."""
+    named = {"name", "dataloader_type"} & {*sampler_node(setting(model, split, "sampler"))}
+    return bool(named) or setting(model, split, "dataloader_type") is not None or split.get("shuffle") is not None
+
+
 def corpus_settings(
     model: Mapping[str, Any], part: str, overrides: Mapping[str, Any] | None = None, eod_token: Any = None
 ) -> dict[str, Any] | None:
@@ -88,6 +95,11 @@ def corpus_settings(
             )
     if settings["data_path"] is None:
         return None
+    if flag("add_fim", setting(model, train, "add_fim") or False):
+        raise SamplerConfigError(
+            "add_fim asks for fill-in-the-middle rows, which a corpus doesn't make.\nSet add_fim: false, or return "
+            "your own dataset from build_dataset."
+        )
     if settings.get("eod_token") is None and any(settings[key] for key in _EOD_FLAGS):
         settings["eod_token"] = eod_token
     if part == "train":

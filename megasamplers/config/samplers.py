@@ -13,9 +13,8 @@ from megasamplers.config.blend import sizes_of_concatenation
 from megasamplers.config.corpus import corpus_in
 from megasamplers.config.keys import CYCLIC, LOADER_KEYS, NAMES, REQUIRED, ROW_KEYS, Keys
 from megasamplers.config.lengths import read_lengths
-from megasamplers.datasets.identity import identity_of
+from megasamplers.datasets.identity import introduce
 from megasamplers.errors import SamplerConfigError
-from megasamplers.sampling.sampler import attach
 from megasamplers.sampling.schedule import BatchSchedule, ramped
 
 _DATALOADER_TYPES = {"single": "sequential", "cyclic": "random", "batch": "batch"}
@@ -53,8 +52,8 @@ def sampler_from(settings: dict[str, Any], data: Any) -> Any:
         raise SamplerConfigError(f"lengths has {sampler.total_samples} entries, but total_samples={total}.")
     if name != "corpus" and settings.get("seq_length") is None and settings.get("rampup_batch_size") is None:
         _warn_if_thresholds_are_tokens(values.get("global_batch_size"), sampler.total_samples)
-    if getattr(sampler, "corpus", None) is None and _is_dataset(data):
-        attach(sampler, data, identity_of(data))
+    if _is_dataset(data):
+        introduce(sampler, data)
     return sampler
 
 

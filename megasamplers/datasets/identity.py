@@ -1,4 +1,4 @@
-"""What a loader asks of a dataset that has `get_in_epoch`. Any other dataset is only indexed."""
+"""What a sampler learns of its dataset, so that it can refuse other data, and a use that would give wrong rows."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ import json
 import warnings
 from typing import Any
 
-from megasamplers._values import MAX_DEPTH, differences
+from megasamplers._values import differences
 from megasamplers.datasets.megatron.edits import MegatronIdentity, megatron_identity
+from megasamplers.datasets.views import Views, parts_of
+from megasamplers.datasets.views import knows_epochs as knows_epochs
 from megasamplers.errors import SamplerConfigError, StateMismatchError
-from megasamplers.orders import Order
 from megasamplers.sampling.plan import Plan
+from megasamplers.sampling.sampler import Sampler, attach, cursor_of
 
 
 class Identity:
@@ -27,13 +29,8 @@ class Identity:
         if saved != self.fingerprint:
             raise StateMismatchError(
                 f"The state was saved over other data: {'; '.join(differences(saved, self.fingerprint))}.\nGoing on "
-                "would repeat and skip tokens. Restore the data, or pass strict=False to take the position alone."
+                "would repeat and skip tokens. Restore the data, or pass strict=False to go on regardless."
             )
-
-
-def knows_epochs(dataset: Any) -> bool:
-    """Asks the class: a wrapper that forwards unknown attributes would otherwise be bypassed, with its transforms."""
-    return callable(getattr(type(dataset), "get_in_epoch", None))
 
 
 def identity_of(dataset: Any) -> Identity | MegatronIdentity | None:
@@ -41,31 +38,31 @@ def identity_of(dataset: Any) -> Identity | MegatronIdentity | None:
     return megatron_identity(dataset) if fingerprint is None else Identity(fingerprint)
 
 
-def warn_if_epochs_are_lost(dataset: Any) -> None:
+def introduce(sampler: Sampler, dataset: Any) -> None:
+    """Tells a sampler which dataset it orders. Raises if the two don't suit each other."""
+    if getattr(sampler, "corpus", None) is dataset:
+        return
+    trains = not cursor_of(sampler, planned=False).from_zero and not hasattr(sampler, "corpus")
+    if trains and getattr(type(dataset), "is_weighted", None) and dataset.is_weighted:
+        raise SamplerConfigError(
+            f"The corpus has weights, which a {type(sampler).__name__} would ignore: it draws every row equally often."
+            "\nUse name: corpus, or leave the weights out."
+        )
+    attach(sampler, dataset, identity_of(dataset) or Views({"": dataset}))
+
+
+def check_epochs_are_kept(dataset: Any) -> None:
     name = type(dataset).__name__
     if knows_epochs(dataset):
         nearest = next(vars(cls) for cls in type(dataset).__mro__ if {"get_in_epoch", "__getitem__"} & {*vars(cls)})
         if "get_in_epoch" not in nearest:
-            warnings.warn(
-                f"{name}.__getitem__ won't be called: the loader asks get_in_epoch. Override that.", stacklevel=3
+            raise SamplerConfigError(
+                f"{name}.__getitem__ would never be called, because the loader asks get_in_epoch.\nOverride "
+                "get_in_epoch(index, epoch) in its place."
             )
-        return
-    level = [] if isinstance(getattr(dataset, "order", None), Order) else [dataset]  # That one chooses the epochs.
-    for _ in range(MAX_DEPTH):
-        level = list({id(part): part for wrapper in level for part in _wrapped_by(wrapper)}.values())
-        for hidden in filter(knows_epochs, level):
-            warnings.warn(
-                f"{name} hides the get_in_epoch and the fingerprint of the {type(hidden).__name__} inside it, so every "
-                "epoch will have the same rows, and state won't notice other data. Use a Corpus to join datasets, or "
-                "give the wrapper a get_in_epoch(index, epoch).",
-                stacklevel=3,
-            )
-            return
-
-
-def _wrapped_by(wrapper: Any) -> list[Any]:
-    """The attributes that may be datasets, under any name, and the parts of a concatenation."""
-    attributes = getattr(wrapper, "__dict__", {})
-    parts = attributes.get("datasets")
-    candidates = [*attributes.values(), *(parts if isinstance(parts, list | tuple) else ())]
-    return [part for part in candidates if hasattr(type(part), "__getitem__") and hasattr(part, "__dict__")]
+    elif (hidden := next(filter(knows_epochs, parts_of(dataset)), None)) is not None:
+        warnings.warn(
+            f"{name} hides the get_in_epoch of the {type(hidden).__name__} inside it, so every epoch will have the "
+            "same rows. Use a Corpus to join datasets, or give the wrapper a get_in_epoch(index, epoch).",
+            stacklevel=3,
+        )

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from megasamplers._values import optional_whole, shown
-from megasamplers.datasets.identity import identity_of, knows_epochs, warn_if_epochs_are_lost
+from megasamplers.datasets.identity import check_epochs_are_kept, introduce, knows_epochs
 from megasamplers.errors import SamplerConfigError
 from megasamplers.loading import assembler, frameworks
 from megasamplers.loading._fetching import Feed, Fetched, Fetcher, Request, Requests, start_worker
@@ -21,8 +21,7 @@ from megasamplers.loading.calculator import checked_steps
 from megasamplers.loading.global_batch import GlobalBatch
 from megasamplers.sampling.cursor import Pass, Start
 from megasamplers.sampling.plan import Plan
-from megasamplers.sampling.sampler import Sampler, attach, cursor_of
-from megasamplers.tokens.corpus import Corpus
+from megasamplers.sampling.sampler import Sampler, cursor_of
 from megasamplers.tokens.formats import collate_packed
 
 _PASSED_ON = (
@@ -77,11 +76,8 @@ class ResumableLoader(DataLoader[Any]):
             raise SamplerConfigError(f"The DataLoader options don't work: {error}") from None
         frameworks.forget_recorded_arguments(self)
         _check_length(dataset, batch_sampler.total_samples)
-        warn_if_epochs_are_lost(dataset)
-        if isinstance(dataset, Corpus) and dataset.weights and not hasattr(batch_sampler, "corpus"):
-            warnings.warn("The corpus has weights, which this sampler ignores. Use name: corpus.", stacklevel=2)
-        if getattr(batch_sampler, "corpus", None) is not dataset:  # A corpus's own sampler knows it already.
-            attach(batch_sampler, dataset, identity_of(dataset))
+        check_epochs_are_kept(dataset)
+        introduce(batch_sampler, dataset)
         cursor = cursor_of(batch_sampler, planned=False)
         if cursor.plan:
             self._check_plan(cursor.plan, cursor.count)
@@ -109,7 +105,7 @@ class ResumableLoader(DataLoader[Any]):
 
         Args:
             state: What `state_dict()` gave.
-            strict: With False, only its position is taken.
+            strict: With False, a state that doesn't fit gives its position, and the log says what may repeat.
 
         Raises:
             StateMismatchError: If it is damaged, too new, or from another order, seed or dataset.

@@ -129,6 +129,10 @@ class Order(abc.ABC):
         require_same(saved, self, *self.arguments)
         return self
 
+    def mixes_alike(self, saved: Order, start: int, stop: int) -> bool:
+        """For an order of several sources: whether those positions hold what they did in `saved`."""
+        return True
+
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Order) and _spec_text(self) == _spec_text(other))
 
@@ -176,7 +180,7 @@ def require_same(saved: Order, current: Order, *names: str) -> None:
 def mismatch(what: str, saved: Any, current: Any) -> StateMismatchError:
     return StateMismatchError(
         f"The state differs from this sampler in {what}: {shown(saved)} was saved, but it is {shown(current)} now.\n"
-        "Going on would repeat and skip samples. Restore the setting, or pass strict=False to take the position alone."
+        "Going on would repeat and skip samples. Restore the setting, or pass strict=False to go on regardless."
     )
 
 

@@ -113,6 +113,9 @@ class BlendedOrder(Order):
         turn = self.orders[source].position_of(index - self.offsets[source], epoch)
         return None if turn is None else self._mix.position_of(source, turn)
 
+    def mixes_alike(self, saved: Order, start: int, stop: int) -> bool:
+        return isinstance(saved, type(self)) and self._mix.deals_like(saved._mix, start, stop)  # noqa: SLF001
+
     def continuing(self, saved: Order, position: int) -> Order:
         if not isinstance(saved, BlendedOrder):
             raise mismatch("the kind of order", saved.kind, self.kind)

@@ -120,6 +120,9 @@ class CorpusOrder(Order):
         source, row = self.source_of(index)
         return self._mix.position_of(source, self._shuffle(source).position_of(row, epoch))
 
+    def mixes_alike(self, saved: Order, start: int, stop: int) -> bool:
+        return isinstance(saved, type(self)) and self._mix.deals_like(saved._mix, start, stop)  # noqa: SLF001
+
     def continuing(self, saved: Order, position: int) -> Order:
         """`corpus_edits` has built this order on `saved`. This checks, by other means, that the past is whole."""
         require_same(saved, self, "seed")

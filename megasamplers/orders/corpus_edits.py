@@ -10,11 +10,12 @@ import hashlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from megasamplers._values import shown
+from megasamplers._values import MAX_SAMPLES, shown
 from megasamplers.errors import StateMismatchError
 from megasamplers.orders.base import mismatch
 from megasamplers.orders.caps import Caps
@@ -24,11 +25,13 @@ from megasamplers.orders.corpus_sources import matched
 Stages = dict[int, np.ndarray]  # The weights from each position on.
 
 
-class Run(NamedTuple):
+class Course(NamedTuple):
     """Turns what a trainer counts into positions in the mix, where skipped rows count too."""
 
     steps_end: Callable[[int], int]
     after_samples: Callable[[int], int]
+    skips: Sequence[tuple[int, int]] = ()
+    saved_skips: Sequence[tuple[int, int]] = ()
 
     def before_step(self, step: int) -> int:
         return self.after_samples(self.steps_end(step - 1))
@@ -43,15 +46,15 @@ class MixSettings:
     stages: Stages
     caps: Caps | None
 
-    def order(self, saved: CorpusOrder | None = None, position: int = 0, run: Run | None = None) -> CorpusOrder:
+    def order(self, saved: CorpusOrder | None = None, position: int = 0, course: Course | None = None) -> CorpusOrder:
         """The order that has the past of `saved` up to `position`."""
         sources, listed = matched(self.sources, saved.sources if saved else (), saved.listed if saved else ())
         if saved and saved.seed != self.seed:
             raise mismatch("seed", saved.seed, self.seed)
         wanted = {start: normalised(_spread(row, listed, len(sources))) for start, row in sorted(self.stages.items())}
         caps = self.caps and self.caps.spread(sources, listed, in_use=np.any(list(wanted.values()), axis=0))
-        if caps and run:  # Skipped rows count as given.
-            caps = caps._replace(train_samples=run.after_samples(caps.train_samples))
+        if caps and course:  # Skipped rows count as given.
+            caps = caps._replace(train_samples=course.after_samples(caps.train_samples))
         configured: dict[str, Any] = {"first": encoded(wanted[0]), "caps": caps and caps.summary()}
         configured["stages"] = [[start, _digest(weights)] for start, weights in wanted.items()]
         if not saved:
@@ -59,7 +62,7 @@ class MixSettings:
             return _order(self.seed, sources, listed, stages, {}, configured, False)
 
         _refuse_return_to_removed(saved, position)
-        edited = _at(dict(saved.configured["stages"]), position) != _at(dict(configured["stages"]), position)
+        edited = _is_edited(saved, configured["stages"], position)
         if not edited:
             _refuse_hidden_edit(saved, configured, wanted[0], listed, position)
         added = (0, len(sources) - len(saved.sources))
@@ -69,27 +72,63 @@ class MixSettings:
         pending = {
             start: step for start, step in saved.by_hand if start > position or (start == position and not edited)
         }
-        moved = {start: max(run.before_step(step), position) if run else start for start, step in pending.items()}
-        same_config = all(saved.configured[key] == configured[key] for key in ("stages", "caps"))
-        if same_config and all(start == now for start, now in moved.items()):
+        moved = {start: max(course.before_step(step), position) if course else start for start, step in pending.items()}
+        same_stages = saved.configured["stages"] == configured["stages"] and [*moved] == [*moved.values()]
+        if same_stages and saved.configured["caps"] == configured["caps"]:
             future = _from(history, position)
         else:
-            future, in_force = _from(wanted, position), _start_of(history, position)
-            if not edited and in_force in by_hand:
-                future[position], by_hand[position] = history[in_force], by_hand[in_force]
-            if caps:
-                future = caps.applied(future, np.pad(saved.drawn(position), added))
+            # New caps wait for the end of any skip, which would otherwise hit other rows.
+            until = max(position, course.skips[-1][1]) if course and course.skips and same_stages else position
+            if not edited and (in_force := _start_of(history, position)) in by_hand:  # No cap limits `reweight`.
+                by_hand[position] = by_hand[in_force]
+                until = max(until, min((start for start in wanted if start > position), default=MAX_SAMPLES))
+            kept = _from(history, position) if same_stages else {position: _at(history, position)}
+            future = {start: weights for start, weights in kept.items() if start < until}
+            future |= _capped(wanted, caps, np.pad(saved.drawn(position), added), future, until)
             future |= {now: history[start] for start, now in moved.items()}
-        future = {start: _only_listed(weights, listed, wanted, start) for start, weights in future.items()}
+        future = {start: _only_listed(future[start], listed, wanted, start) for start in sorted(future)}
         by_hand |= {moved[start]: step for start, step in pending.items()}
+        for skip in course.skips if course and {*listed} >= {*saved.listed} else ():
+            if skip[0] >= position and course and (skip in course.saved_skips or not edited):
+                future, by_hand = _keeping_rows(skip, history, future, by_hand)
 
         past = {start: weights for start, weights in history.items() if start < position}
-        goes_on = past and not edited and position not in (*moved.values(), *wanted)
+        goes_on = past and position not in (*moved.values(), *wanted) and not edited
         if goes_on and np.array_equal(future[position], past[max(past)]):  # So that restarts leave no trace.
             del future[position]
             by_hand.pop(position, None)
         changed = saved.sources_changed or (position > 0 and {*listed} != {*saved.listed})
         return _order(self.seed, sources, listed, past | future, by_hand, configured, changed)
+
+
+def _capped(wanted: Stages, caps: Caps | None, given: np.ndarray, before: Stages, start: int) -> Stages:
+    """The config's stages from `start` on. `given` is what each source had given when those `before` them began."""
+    if start == MAX_SAMPLES or not caps:
+        return {} if start == MAX_SAMPLES else _from(wanted, start)
+    for begin, end in pairwise([*before, start]):
+        given = given + np.ceil(before[begin].astype(np.float64) * (end - begin))
+    return caps.applied(_from(wanted, start), given)
+
+
+def _keeping_rows(
+    skip: tuple[int, int], history: Stages, future: Stages, by_hand: dict[int, int]
+) -> tuple[Stages, dict[int, int]]:
+    """A skip is for rows that were seen, so it keeps the weights that it had. A change inside it waits for its end."""
+    start, stop = skip
+    inside = [start, *(begin for begin in (*history, *future) if start < begin < stop)]
+    if all(np.array_equal(_at(history, begin), _at(future, begin)) for begin in inside):
+        return future, by_hand
+    stages = {begin: weights for begin, weights in future.items() if begin < start} | _from(future, stop)
+    stages |= {begin: weights for begin, weights in _from(history, start).items() if begin < stop}
+    return dict(sorted(stages.items())), {stop if start <= at < stop else at: step for at, step in by_hand.items()}
+
+
+def _is_edited(saved: CorpusOrder, stages: list[list[Any]], position: int) -> bool:
+    """Whether the config asks for something new at `position`: other weights, or an entry after the last `reweight`."""
+    before, now = dict(saved.configured["stages"]), dict(stages)  # type: ignore[arg-type]
+    start, reweights = _start_of(now, position), [start for start, _ in saved.by_hand if start <= position]
+    is_new_entry = start not in before and bool(reweights) and start >= max(reweights)
+    return is_new_entry or _at(before, position) != now[start]
 
 
 def reweighted(order: CorpusOrder, position: int, step: int, weights: np.ndarray) -> CorpusOrder:

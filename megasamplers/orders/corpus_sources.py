@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import os
 from collections.abc import Sequence
 
 from megasamplers._values import differences
@@ -18,6 +20,7 @@ def matched(today: Sequence[Source], known: Sequence[Source], in_use: Sequence[i
         by_data.setdefault(known[place].identity, {})[place] = known[place]
     by_name, sources = {source.name: place for place, source in enumerate(known)}, list(known)
     by_name |= {known[place].name: place for place in in_use}
+    by_path = functools.cache(lambda: {_path(name): place for name, place in by_name.items()})
     places: dict[int, int] = {}
     unclaimed = {identity: dict(found) for identity, found in by_data.items()}
     # Copies of one file can only be told apart by name, so those that have kept their name choose first.
@@ -33,19 +36,24 @@ def matched(today: Sequence[Source], known: Sequence[Source], in_use: Sequence[i
         overlapping = [earlier for earlier in same_data if not are_apart(earlier, source)]
         if overlapping and all(earlier[1:] != source[1:] for earlier in overlapping):
             raise _changed(source, overlapping[0], "has its rows made in another way", "Restore the setting")
-        if not same_data and source.name in by_name:
-            remedy = "Restore it, or give new data a new name"
-            raise _changed(source, known[by_name[source.name]], "holds other data than before", remedy)
+        if not same_data and (namesake := by_name.get(source.name, by_path().get(_path(source.name)))) is not None:
+            remedy = "Restore it, and put new documents in a file of their own, as another source"
+            raise _changed(source, known[namesake], "holds other data than before", remedy)
         places[number] = len(sources)
         sources.append(source)
     return sources, [places[number] for number in range(len(today))]
+
+
+def _path(name: str) -> str:
+    """One spelling for a pair of files, whatever links lead to it. No two other names get the same."""
+    return os.path.realpath(os.path.expanduser(f"{name}.idx".replace("\0", "")))
 
 
 def _changed(source: Source, earlier: Source, how: str, remedy: str) -> StateMismatchError:
     before, now = ({"options": each.options, "data": each.data, "rows": each.rows} for each in (earlier, source))
     return StateMismatchError(
         f"The source {source.name} {how}: {'; '.join(differences(before, now))}.\n"
-        f"Going on would repeat and skip tokens. {remedy}, or pass strict=False to take the position alone."
+        f"Going on would repeat and skip tokens. {remedy}. With strict=False it goes on regardless."
     )
 
 

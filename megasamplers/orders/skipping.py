@@ -9,7 +9,7 @@ from itertools import accumulate
 import numpy as np
 
 from megasamplers._values import listed, pairs, whole
-from megasamplers.errors import SamplerConfigError
+from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.orders.base import Order, mismatch
 
 Ranges = tuple[tuple[int, int], ...]
@@ -73,7 +73,15 @@ class SkippingOrder(Order):
         were, are = ([cut for cut in order.ranges if cut[0] < reached] for order in (earlier, self))
         if were != are:
             raise mismatch(f"the ranges skipped before position {position}", were, are)
-        return self.order.continuing(earlier.order, reached).skipping(self.ranges)
+        order = self.order.continuing(earlier.order, reached)
+        for start, stop in self.ranges:
+            if start >= reached and not order.mixes_alike(earlier.order, start, stop):
+                raise StateMismatchError(
+                    f"The mix was edited before a skip that is still to come, so positions {start} to {stop} would "
+                    "hold other samples than those that were to be left out.\nPut the new weights in changes, from "
+                    f"position {stop} on. Or train past the skip, save a checkpoint, and edit the mix then."
+                )
+        return order.skipping(self.ranges)
 
 
 def as_skipping(order: Order) -> SkippingOrder:

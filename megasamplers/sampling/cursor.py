@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from megasamplers._values import MAX_SAMPLES
+from megasamplers.errors import SamplerConfigError
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.state import write_state
 
@@ -47,8 +48,7 @@ class Cursor:
     running: Pass | None = None
     handed_out: bool = False
     amended: tuple[int, ...] = ()  # The positions from which the plan has changed since the last move.
-    has_dataset: bool = False
-    data: Any = None  # The Identity of the dataset, if it has a fingerprint and a loader has said so.
+    data: Any = None  # The Identity of the dataset, once a loader has said which that is.
 
     @property
     def from_zero(self) -> bool:
@@ -84,6 +84,8 @@ class Cursor:
         self.running = None
 
     def next_pass(self) -> Pass:
+        if self.plan.refusal:
+            raise SamplerConfigError(self.plan.refusal)
         start, last = self.step_start, self.last_pass
         if self.start is Start.UNFINISHED_PASS and last and last.stop != self.count:
             start = last.start
@@ -124,8 +126,4 @@ class Cursor:
         """Raises, or returns the plan to go on from: `past`, unless the dataset has fitted that to itself."""
         if self.data and past and past.data is not None:
             return self.data.check(past.data, past, count) or past
-        if self.has_dataset and past and past.data is not None:
-            warnings.warn(
-                "The state was saved over data with a fingerprint, but this dataset has none to compare.", stacklevel=2
-            )
         return past

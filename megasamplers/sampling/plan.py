@@ -37,6 +37,7 @@ class Plan:
     data: Any = None  # The fingerprint of the data that loaded state was saved over.
     costs: Costs | None = None  # For a layout that balances them.
     warnings: tuple[tuple[int, str], ...] = ()  # In order, each to be given when the run goes past its position.
+    refusal: str = ""  # Why no pass may begin, unless loaded state shows that the run has always been so.
     has_epochs: bool = True  # False once an epoch has changed its meaning, as when a corpus gets another source.
 
     @property

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from megasamplers._values import flag, whole
-from megasamplers.errors import SamplerConfigError
+from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.ranks import NoGroupYetError, Ranks, find_ranks
 from megasamplers.sampling import dealer
 from megasamplers.sampling.cursor import Cursor, Pass, Start
@@ -132,12 +132,10 @@ class Sampler:
 
     def _attach(self, dataset: Any, identity: Any) -> None:
         cursor = self._cursor
-        past = replace(cursor, data=identity, has_dataset=True).check_data(
-            cursor.plan, cursor.count
-        )  # State may have been loaded.
+        past = replace(cursor, data=identity).check_data(cursor.plan, cursor.count)  # State may have been loaded.
         if past is not cursor.plan:
             self._begin_at(self._ranks, cursor.count, past, may_refuse=False)
-        cursor.data, cursor.has_dataset = identity, True
+        cursor.data = identity
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last complete step, made of JSON types. It is equal on all ranks, and loads on any."""
@@ -148,15 +146,41 @@ class Sampler:
 
         Args:
             state: What `state_dict()` gave.
-            strict: With False, only its position is taken.
+            strict: With False, a state that doesn't fit gives its position, and the log says what may repeat.
 
         Raises:
             StateMismatchError: If it is damaged, too new, or from another order, seed or dataset.
         """
-        count, cursor = read_count(state), self._planned()
-        past = read_plan(state, cursor.plan.order) if flag("strict", strict) else None
-        past = cursor.check_data(past, count)
+        count, strict = read_count(state), flag("strict", strict)
+        if not strict and "order" not in state:
+            return self._load(count, None)
+        past = None
+        try:
+            past = read_plan(state, self._planned().plan.order)
+            self._load(count, past)
+        except StateMismatchError as error:
+            if strict:
+                raise
+            self._load_regardless(count, past, str(error).splitlines()[0])
+
+    def _load(self, count: int, past: Plan | None) -> None:
+        past = self._planned().check_data(past, count)
         self._begin_at(self._ranks, count, past, announce=True, may_refuse=False)
+
+    def _load_regardless(self, count: int, past: Plan | None, reason: str) -> None:
+        """If only the data differs, the saved order and steps still hold."""
+        try:
+            self._load(count, past and replace(past, data=None))
+        except StateMismatchError:
+            self._load(count, None)
+        order = self._cursor.plan.order
+        seen = count - order.epoch_start(order.epoch_at(count))
+        if not (self._ranks.rank or self._cursor.from_zero):
+            logger.warning(
+                "%s As strict=False allows, the run goes on from consumed_samples=%d. Up to %d of the samples that it "
+                "has had in this epoch may repeat, and as many be missed.",
+                *(reason, count, min(seen, order.epoch_start(order.epoch_at(count) + 1) - count)),
+            )
 
     def __repr__(self) -> str:
         plan = self._cursor.plan
@@ -179,7 +203,7 @@ def cursor_of(sampler: Sampler, planned: bool = True) -> Cursor:
 
 
 def attach(sampler: Sampler, dataset: Any, identity: Any) -> None:
-    """Tells a sampler which dataset it orders, and that dataset's Identity if it has one."""
+    """Tells a sampler which dataset it orders, and that dataset's Identity."""
     sampler._attach(dataset, identity)  # noqa: SLF001
 
 

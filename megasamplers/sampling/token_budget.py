@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from megasamplers.errors import SamplerConfigError
+from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.orders import Order, SequentialOrder
 from megasamplers.orders.base import mismatch
 from megasamplers.orders.packed import PackedOrder
@@ -146,9 +145,8 @@ class BudgetSampler(Sampler):
         if count and isinstance(plan, PackedPlan) and not plan.steps_given:
             earlier = plan.steps.in_batches.size_at(plan.steps.batches.at(count) - 1)
             if earlier != ranks.size:
-                warnings.warn(
-                    f"The batches in a step go from {earlier} to {ranks.size}, one for each rank, so a step now has "
-                    f"about {ranks.size / earlier:.3g} times the tokens. To keep the steps, set batches_per_step="
-                    f"{earlier} on a number of ranks that divides it. To accept this, set it to {ranks.size}.",
-                    stacklevel=4,
+                raise StateMismatchError(
+                    f"The batches in a step would go from {earlier} to {ranks.size}, one for each rank, and so to "
+                    f"about {ranks.size / earlier:.3g} times the tokens.\nTo keep the steps, set batches_per_step="
+                    f"{earlier} on a number of ranks that divides it. To accept this, set it to {ranks.size}."
                 )

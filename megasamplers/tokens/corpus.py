@@ -16,7 +16,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from megasamplers._values import choice, number, shown, suggestion, whole
-from megasamplers.datasets.identity import identity_of, knows_epochs, warn_if_epochs_are_lost
+from megasamplers.datasets.identity import check_epochs_are_kept, identity_of, knows_epochs
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders.base import groups
 from megasamplers.orders.blended import MAX_SOURCES
@@ -65,7 +65,7 @@ class Corpus(Dataset[Any]):
                     f"The source {name} is {shown(source)}, which is not a dataset. For paths, use "
                     "Corpus.from_data_path."
                 )
-            warn_if_epochs_are_lost(source)
+            check_epochs_are_kept(source)
         self.names, self._datasets = list(self.sources), list(self.sources.values())
         self.sizes = [len(source) for source in self._datasets]
         self.cumulative_sizes = list(accumulate(self.sizes))
@@ -203,6 +203,14 @@ class Corpus(Dataset[Any]):
         unique = {name: places for name, places in files.items() if len(places) == 1}
         gone = {spell(name): [] for name in self._left_out for spell in (os.path.basename, os.path.abspath)}  # type: ignore[var-annotated]
         return gone | unique | labels | {name: [place] for place, name in enumerate(self.names)}
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether it is for training, in other shares than its sources' sizes."""
+        if self.weights is None or self.part not in (None, "train"):
+            return False
+        weights = np.array(list(self.weights.values()))
+        return not np.allclose(weights / weights.sum(), np.array(self.sizes) / len(self), atol=0)
 
     def source_of(self, index: int) -> tuple[int, int]:
         """A row's `dataset_id`, and its index in that source."""

@@ -196,8 +196,8 @@ def test_an_original_schedule_counts_in_tokens_too():
     assert same(ms.build_sampler(config, 99, original_global_batch_size="0:4 1K:8"), ms.build_sampler(config, 99))
 
 
-def test_a_float32_count_that_may_have_been_rounded_warns():
-    with pytest.warns(UserWarning, match="float32"):
+def test_a_float32_count_that_may_have_been_rounded_is_refused():
+    with pytest.raises(ms.SamplerConfigError, match="float32"):
         ms.build_sampler({"name": "shuffled", "micro_batch_size": 1}, 10, consumed_samples=torch.tensor(2.0**25))
 
 

@@ -326,7 +326,7 @@ def test_a_trainer_can_be_pickled_for_spawned_processes(t):
 
 
 OTHERS = """
-import sys, torch
+import pathlib, sys, torch
 import {package} as pl
 from {package}.demos.boring_classes import BoringModel
 
@@ -336,7 +336,7 @@ def fit(loader, checkpoint=None):
     seen = []
     model = BoringModel()
     model.on_train_batch_start = lambda batch, _: seen.append(int(batch[0, 0]))
-    saver = pl.callbacks.ModelCheckpoint(".", "{{step}}", every_n_train_steps=1, save_top_k=-1, enable_version_counter=False)
+    saver = pl.callbacks.ModelCheckpoint(".", "{{step}}", every_n_train_steps=1, save_top_k=-1)
     trainer = pl.Trainer(max_epochs=1, logger=False, limit_val_batches=0, callbacks=[saver], **QUIET)
     trainer.fit(model, loader, ckpt_path=checkpoint)
     return trainer, seen
@@ -345,11 +345,14 @@ rows = torch.arange(6.0)[:, None].expand(6, 32)
 trainer, _ = fit(torch.utils.data.DataLoader(rows))
 print(sorted(name for name in sys.modules if name.startswith("megasamplers")))
 saved = torch.load("step=2.ckpt")
+for path in pathlib.Path().glob("*.ckpt"):
+    path.unlink()
 print("consumed_samples" in saved, len(saved["callbacks"]), "process_dataloader" in vars(trainer.strategy))
 
 from megasamplers import MegatronPretrainingSampler
 for checkpoint in (None, "step=2.ckpt"):
-    print(fit(torch.utils.data.DataLoader(rows, batch_sampler=MegatronPretrainingSampler(6, 0, 1, 0, 1)), checkpoint)[1])
+    sampler = MegatronPretrainingSampler(6, 0, 1, 0, 1)
+    print(fit(torch.utils.data.DataLoader(rows, batch_sampler=sampler), checkpoint)[1])
 """
 
 

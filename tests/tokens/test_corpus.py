@@ -320,15 +320,6 @@ def test_a_held_out_part_is_the_same_in_every_pass_and_ignores_the_course_of_tra
     assert abs(sum(row[0] < 2 * 10**6 for row in weighted) - len(weighted) / 4) <= 1
 
 
-def test_weights_that_another_sampler_would_ignore_warn_and_so_do_copies(tmp_path):
-    with pytest.warns(UserWarning, match="Use name: corpus"):
-        ms.build_dataloader(
-            ms.Corpus({"a": [1], "b": [2]}, {"a": 1, "b": 2}), {"name": "shuffled", "micro_batch_size": 1}
-        )
-    with pytest.warns(UserWarning, match="same data"):
-        on_disk([write_pair(tmp_path / name, documents(9)) for name in "ab"])
-
-
 def test_an_edit_wins_over_a_reweight_also_where_a_skip_begins():
     one = loader(skip_steps=[3])
     steps(one, 2)
@@ -404,14 +395,14 @@ def test_another_range_of_known_data_may_be_added_unless_it_overlaps(tmp_path):
     (web,) = write_sources(tmp_path, web=300)
     state = on_disk(f"1 0:0.5 {web}", consumed_samples=8).state_dict()
     on_disk(f"1 0:0.5 {web} 1 0.5:1 {web}").load_state_dict(state)
-    with pytest.warns(UserWarning, match="same data"), pytest.raises(ms.StateMismatchError, match="split was"):
+    with pytest.raises(ms.StateMismatchError, match="split was"):
         on_disk(f"1 0:0.5 {web} 1 0.4:1 {web}").load_state_dict(state)
 
 
-def test_a_sampler_alone_keeps_its_datasets_fingerprint_and_one_without_warns():
+def test_a_sampler_alone_keeps_its_datasets_fingerprint_and_one_without_is_refused():
     config, rows = {"name": "shuffled", "micro_batch_size": 1}, ms.ChunkedDataset(documents(9), 4)
     state = ms.build_sampler(config, rows).state_dict()
     with pytest.raises(ms.StateMismatchError, match="seed was 0"):
         ms.build_sampler(config, ms.ChunkedDataset(documents(9), 4, seed=1)).load_state_dict(state)
-    with pytest.warns(UserWarning, match="none to compare"):
+    with pytest.raises(ms.StateMismatchError, match="none to compare"):
         ms.build_dataloader(range(len(rows)), config).load_state_dict(state)

@@ -65,7 +65,7 @@ class FollowedRun(Run):
     def _for_todays_batches(self, saved: Saved, epoch: Epoch) -> Epoch:
         plan = self._plan
         start = plan.steps.floor(epoch.position)
-        if start < epoch.position and self._strict:
+        if start < epoch.position and plan.has_past:
             earlier = read_plan(saved.sampler or {}, plan.order)
             if not (earlier.deals_like(plan, start) and plan.ends_a_batch(start, epoch.position)):
                 raise StateMismatchError(

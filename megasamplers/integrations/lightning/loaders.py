@@ -8,9 +8,9 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from megasamplers.compat.assignable import has_own_loop
-from megasamplers.datasets.identity import identity_of
+from megasamplers.datasets.identity import introduce
 from megasamplers.loading.loader import ResumableLoader, options_of
-from megasamplers.sampling.sampler import attach, cursor_of
+from megasamplers.sampling.sampler import cursor_of
 
 
 def flattened(loaders: Any) -> list[Any]:
@@ -37,7 +37,7 @@ def resumable(loader: Any, even_if_it_differs: bool) -> Any:
     alike = cursor.plan.epoch_end == "full" and not has_own_loop(sampler) and getattr(loader, "in_order", True)
     alike = alike and isinstance(dataset, Sized) and len(dataset) == sampler.total_samples
     if type(loader) is not DataLoader or not (alike or even_if_it_differs):
-        attach(sampler, dataset, identity_of(dataset))
+        introduce(sampler, dataset)
         return loader
     start, loader = cursor.start, ResumableLoader(dataset, sampler, **options_of(loader))
     cursor.start = start  # NVIDIA's sequential samplers begin a pass that was cut short again.

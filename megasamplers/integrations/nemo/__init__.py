@@ -3,19 +3,33 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import copy
+import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import islice
 from typing import Any
 
 from omegaconf import OmegaConf, open_dict
 
+from megasamplers._lightning_hook import STATE_KEY
 from megasamplers.config import build_dataloader
-from megasamplers.config.nemo import corpus_settings, loader_settings, setting, split_node
-from megasamplers.errors import SamplerConfigError
+from megasamplers.config.nemo import (
+    EPOCH_END_KEYS,
+    corpus_settings,
+    loader_settings,
+    names_an_order,
+    sampler_node,
+    setting,
+    split_node,
+)
+from megasamplers.datasets.views import parts_of
+from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.loading.loader import ResumableLoader
+from megasamplers.tokens.corpus import Corpus
 from megasamplers.tokens.data_path import NoSuchPartError
+from megasamplers.tokens.packed import PackedDataset
 
 try:
     import nemo
@@ -55,6 +69,7 @@ class SamplerDataMixin(abc.ABC):
     _trainer: Any
     _own_callback: SamplerCheckpoint | None = None
     _counted_horizon = False
+    _loader_as_released: Callable[[], ResumableLoader] | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Not in __init_subclass__, which ModelPT doesn't pass on.
@@ -99,7 +114,26 @@ class SamplerDataMixin(abc.ABC):
             return _corpus_loader(corpus, split) if corpus else self.build_dataset(config, split)
         if dataset is None:
             return None
-        return build_dataloader(dataset, settings, collate_fn=getattr(dataset, "collate_fn", None))
+        build = functools.partial(build_dataloader, dataset, collate_fn=getattr(dataset, "collate_fn", None))
+        if split != "train":
+            return build(settings)
+        # Release 0.2 read neither the keys for an epoch's end, nor noticed packed rows, which are sorted by length.
+        own = sampler_node(setting(self.cfg, config, "sampler"))
+        as_released = settings | {key: own.get(key) for key in EPOCH_END_KEYS}
+        if _is_packed(dataset) and not names_an_order(self.cfg, config):
+            settings = as_released | {"name": "shuffled", "dataloader_type": None, **dict.fromkeys(EPOCH_END_KEYS)}
+            settings["seed"] = setting(self.cfg, config, "seed")
+        self._loader_as_released = functools.partial(build, as_released)
+        return build(settings)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """A run that release 0.2 began keeps its order, where the same config now gives another."""
+        super().on_load_checkpoint(checkpoint)  # type: ignore[misc]
+        state = checkpoint.get("callbacks", {}).get(STATE_KEY, {}).get("sampler")
+        if state and self._loader_as_released and self._train_dl is not None and not _fits(self._train_dl, state):
+            with contextlib.suppress(SamplerConfigError):
+                if _fits(loader := self._loader_as_released(), state):
+                    self._train_dl = loader
 
     def _with_data_node(self, config: Any, split: str) -> Any:
         """For `data.train_ds` and its kin, `build_dataset` finds both their keys and those of `data` itself."""
@@ -197,6 +231,19 @@ class SamplerDataMixin(abc.ABC):
         # A checkpoint moves the sampler later than this, so a resumed run counts from where the first one began.
         lengths = epoch_lengths(trainer, loader.batch_sampler, loader.consumed_samples)
         return sum(length or 0 for length in islice(lengths, max(trainer.max_epochs or 0, 0))) or None
+
+
+def _is_packed(dataset: Any) -> bool:
+    sources = dataset.sources.values() if isinstance(dataset, Corpus) else [dataset]
+    return any(isinstance(part, PackedDataset) for source in sources for part in parts_of(source))
+
+
+def _fits(loader: ResumableLoader, state: Mapping[str, Any]) -> bool:
+    try:
+        copy.copy(loader.batch_sampler).load_state_dict(state)
+    except StateMismatchError:
+        return False
+    return True
 
 
 def _corpus_loader(settings: dict[str, Any], split: str) -> ResumableLoader | None:
