@@ -34,7 +34,9 @@ class Sources:
         self._by_index = [*listed, *sorted({*range(len(known))} - {*listed})]
         self._firsts = [0, *accumulate(known[place].rows for place in self._by_index)]
         self.first_index, self.total_rows = dict(zip(self._by_index, self._firsts, strict=False)), self._firsts[-1]
-        self._rows: dict[int, Any] = dict(zip(listed, corpus.sources.values(), strict=True)) if corpus else {}
+        self._rows: dict[int, Any] = {}
+        for place, rows in zip(listed, corpus.sources.values(), strict=True) if corpus else ():
+            self._rows[place] = _as_saved(rows, known[place])
         self.labels: dict[int, str | None] = {n: corpus.labels.get(known[n].name) for n in self._rows}
         # It sets what a row costs, but moves no token, so state doesn't hold it.
         self.resets_attention = any(getattr(rows, "reset_attention_mask", False) for rows in self._rows.values())
@@ -111,7 +113,11 @@ class Sources:
                 rows: Any = ChunkedDataset(prefix, **options("seq_length", "seed", "shuffle"))
                 rows.reset_attention_mask = self.resets_attention
             else:
-                rows = PackedDataset(prefix, **options("max_length", "seed", "multiple", "oversized"))
+                # Where a run packed sentences, their documents needn't fit. Otherwise "skip" finds none to skip.
+                oversized, given = self.option(place, "oversized"), options("max_length", "seed", "multiple")
+                rows = PackedDataset(prefix, oversized="skip" if oversized == "raise" else oversized, **given)
+                rows.oversized = oversized
+                rows = _as_saved(rows, source)
             problem = "; ".join(differences({"data": source.data, "options": source.options}, rows.fingerprint))
         except SamplerConfigError as error:
             problem = str(error).splitlines()[0].rstrip(".")
@@ -155,6 +161,11 @@ def drawn_without_skips(cut: Any, mix: Any, end: int) -> np.ndarray:
     for start, stop in (skipped for skipped in cut.ranges if skipped[0] < reached):
         drawn = drawn - (mix.drawn(stop) - mix.drawn(start))
     return drawn
+
+
+def _as_saved(rows: Any, source: Source) -> Any:
+    earlier = rows.as_saved({"data": source.data, "options": source.options}) if hasattr(rows, "as_saved") else None
+    return rows if earlier is None else earlier
 
 
 def _prefix_in(name: str) -> str:

@@ -29,8 +29,8 @@ def corpus_in(values: dict[str, Any], data: Any, row_defaults: Mapping[str, Any]
     rows = {key: values.pop(key, None) for key in row_defaults}
     rows = {key: value for key, value in rows.items() if value is not None and value != row_defaults[key]}
     if data is None:
-        for key in (key for key in ("data_path", "seq_length") if key not in rows | values):
-            raise SamplerConfigError(f"The corpus sampler needs {key}. Add it to the config, or pass a Corpus.")
+        if missing := [key for key in ("data_path", "seq_length") if key not in rows | values]:
+            raise SamplerConfigError(f"The corpus sampler needs {missing[0]}. Add it to the config, or pass a Corpus.")
         seq_length, seed, weights = values["seq_length"], values["seed"], values.pop("weights", None)
         return Corpus.from_data_path(rows.pop("data_path"), seq_length, seed=seed, weights=weights, **rows)
     corpus = data if isinstance(data, Corpus) else Corpus({"data": data})
@@ -39,9 +39,11 @@ def corpus_in(values: dict[str, Any], data: Any, row_defaults: Mapping[str, Any]
         raise SamplerConfigError(
             f"part={part}, but the corpus holds the part {corpus.part}. Build it with part={part}."
         )
-    for key in rows:
+    if all(getattr(source, "pad_token", None) == rows.get("pad_token") for source in corpus.sources.values()):
+        rows.pop("pad_token", None)
+    if rows:
         raise SamplerConfigError(
-            f"{key} is for building a corpus, but one was passed. Remove it, or pass None as the data."
+            f"{next(iter(rows))} is for building a corpus, but one was passed. Remove it, or pass None as the data."
         )
     lengths = {getattr(one, "seq_length", getattr(one, "max_length", None)) for one in corpus.sources.values()}
     if (

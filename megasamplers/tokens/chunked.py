@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from bisect import bisect_right
 from typing import Any
 
@@ -15,7 +14,7 @@ from megasamplers import kernels
 from megasamplers._values import flag, optional_whole, whole
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders.keyed import derive_one
-from megasamplers.tokens.documents import MASKS, store_of
+from megasamplers.tokens.documents import store_of
 from megasamplers.tokens.store import Piece, checked_index
 
 # Documents trade places only inside groups of this many. The groups' edges in the stream then never move, and the index
@@ -31,7 +30,8 @@ class ChunkedDataset(Dataset[dict[str, torch.Tensor]]):
 
     Args:
         documents: An IndexedDocuments or its prefix, megatron-core's IndexedDataset, a Hugging Face dataset, or a
-            sequence of token arrays or of dicts with `input_ids`.
+            sequence of token arrays or of dicts with `input_ids`. A document's prompt mask is kept: `labels` of -100,
+            or zeros in `loss_mask`, `completion_mask` or `assistant_masks`.
         seq_length: The tokens in a row.
         seed: Chooses each epoch's order of documents.
         shuffle: Whether each epoch gives documents other neighbours, from nearby in the file, and so other cuts.
@@ -40,6 +40,7 @@ class ChunkedDataset(Dataset[dict[str, torch.Tensor]]):
         reset_position_ids: Positions start again after it.
         reset_attention_mask: `attention_mask` stops at it.
         create_attention_mask: Adds `attention_mask`, in which True means hidden.
+        pad_token: Padding in the data. As in Megatron, it has no loss and is replaced by 0. So is any negative token.
         document_range: `(first, stop)`, to use only those documents. They keep their numbers.
         lengths: Each document's length, for documents that would otherwise have to be read to find it.
 
@@ -66,6 +67,7 @@ class ChunkedDataset(Dataset[dict[str, torch.Tensor]]):
         reset_position_ids: bool = False,
         reset_attention_mask: bool = False,
         create_attention_mask: bool = False,
+        pad_token: int | None = None,
         document_range: tuple[int, int] | None = None,
         lengths: Any = None,
     ) -> None:
@@ -78,14 +80,18 @@ class ChunkedDataset(Dataset[dict[str, torch.Tensor]]):
         for name in ("eod_mask_loss", "reset_position_ids", "reset_attention_mask"):
             if getattr(self, name) and eod_token is None:
                 raise SamplerConfigError(f"{name}=True needs eod_token. Set it to the token that ends a document.")
+        self.pad_token = optional_whole("pad_token", pad_token, -(2**31))
+        if self.pad_token is not None and self.pad_token == self.eod_token:
+            raise SamplerConfigError(
+                f"pad_token={self.pad_token} is also eod_token, so the end of every document would be replaced by 0.\n"
+                "Leave pad_token out. eod_mask_loss=True takes the loss off what follows that token, padding too."
+            )
         self.documents, self.store = documents, store_of(documents, lengths)
         self.document_range = first, stop = self.store.checked_range(document_range)
         self._begin, self._end = self.store.offset_unmapped(first), self.store.offset_unmapped(stop)
         self.num_tokens, self._groups = self._end - self._begin, max((stop - first) // _GROUP, 1)
         if not 0 <= self._begin <= self._end <= self.store.tokens:
             raise self.store.damaged(f"the offsets of documents {first} and {stop} lie outside the tokens")
-        if lost := sorted(self.store.columns() & {"labels", *MASKS}):
-            warnings.warn(f"ChunkedDataset ignores the documents' {lost[0]}. PackedDataset keeps it.", stacklevel=2)
 
     def __len__(self) -> int:
         return max(self.num_tokens - 1, 0) // self.seq_length
@@ -95,11 +101,12 @@ class ChunkedDataset(Dataset[dict[str, torch.Tensor]]):
 
     def get_in_epoch(self, index: int, epoch: int) -> dict[str, torch.Tensor]:
         """Row `index` as it is in that epoch."""
-        text = self.store.read(self._pieces(index, epoch))
-        tokens, (ones, positions) = text[:-1], _plain_row(self.seq_length)
-        row = {"tokens": tokens, "labels": text[1:].copy(), "loss_mask": ones.copy(), "position_ids": positions.copy()}
+        text, targets, weights = self.store.read(self._pieces(index, epoch))
+        tokens, labels, (ones, positions) = text[:-1], targets[1:].copy(), _plain_row(self.seq_length)
+        loss_mask = ones.copy() if weights is None else weights[1:]
+        row = {"tokens": tokens, "labels": labels, "loss_mask": loss_mask, "position_ids": positions.copy()}
         if self.eod_mask_loss:
-            row["loss_mask"][tokens == self.eod_token] = 0
+            loss_mask[tokens == self.eod_token] = 0
         begins = self._document_begins(tokens) if self.reset_position_ids or self.reset_attention_mask else positions
         if self.reset_position_ids:
             row["position_ids"] -= begins
@@ -108,6 +115,9 @@ class ChunkedDataset(Dataset[dict[str, torch.Tensor]]):
             row["attention_mask"] = (hidden | (positions < begins[:, None]) if self.reset_attention_mask else hidden)[
                 None
             ]
+        if self.pad_token is not None or text[text.argmin()] < 0:  # argmin is several times as fast as min.
+            padding = text < 0 if self.pad_token is None else (text < 0) | (text == self.pad_token)
+            tokens[padding[:-1]] = labels[padding[1:]] = loss_mask[padding[1:]] = 0
         return {name: torch.from_numpy(values) for name, values in row.items()}
 
     def _document_begins(self, tokens: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import math
 import os
 import warnings
 from bisect import bisect_right
@@ -175,13 +176,28 @@ class Corpus(Dataset[Any]):
         if others is None and self.weights is None and len(named) < len(own) and weights[[*named]].any():
             missing = self.names[min({*range(len(own))} - named)]
             raise SamplerConfigError(f"{key} has none for {missing}. Use 0 to leave a source out.")
-        for place in np.flatnonzero((weights > 0) & (np.array(self.sizes) == 0)):
+        if others is None and 0 < len(named) < len(own):
+            self._refuse_forgotten(key, given, weights, named)
+        if len(empty := np.flatnonzero((weights > 0) & (np.array(self.sizes) == 0))):
             raise SamplerConfigError(
-                f"The source {self.names[place]} has too few tokens for one row. Leave it out, or give it weight 0."
+                f"The source {self.names[empty[0]]} has too few tokens for one row. Leave it out, or give it weight 0."
             )
         if not weights.any():
             raise SamplerConfigError(f"{key}={shown(given)} gives no source any weight.")
         return weights
+
+    def _refuse_forgotten(self, key: str, given: Mapping[str, Any], weights: np.ndarray, named: set[int]) -> None:
+        """Shares of the whole, beside a weight that is still a count of tokens."""
+        total, share = sum(float(number(key, weight)) for weight in given.values()), weights[[*named]].sum()
+        wholes = (1, 100) if len(given) > 1 else (1,)
+        if 0 < share < weights.sum() / 100 and any(math.isclose(total, one, rel_tol=0.015) for one in wholes):
+            place = max({*range(len(weights))} - named, key=weights.__getitem__)
+            name = self.labels.get(self.names[place], self.names[place])
+            raise SamplerConfigError(
+                f"{key} adds up to {total:g}, but has none for {name}, which keeps its weight of "
+                f"{weights[self.places_of(name)].sum():.17g}. The sources that it names would get "
+                f"{share / weights.sum():.2%} of the rows.\nGive every source a weight. Use 0 to leave one out."
+            )
 
     def places_of(self, name: Any, key: str = "source") -> list[int]:
         """The sources that a name stands for: one by its name, path or file name, or all with that label."""

@@ -14,9 +14,9 @@ from megasamplers._values import shown, whole
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders.packed import checked_lengths
 from megasamplers.tokens.indexed import IndexedDocuments, IndexedStore
-from megasamplers.tokens.store import Piece, Store
+from megasamplers.tokens.records import COLUMNS, text_in
+from megasamplers.tokens.store import Piece, Store, Text
 
-MASKS = ("loss_mask", "completion_mask", "assistant_masks")  # The last two are TRL's names for it.
 _QUIET_UP_TO = 50_000
 
 
@@ -51,9 +51,7 @@ class SequenceStore(Store):
         if in_arrow:
             if "input_ids" not in documents.column_names:
                 raise self.damaged(f"it has no column input_ids, only {documents.column_names}. Tokenise it first")
-            columns = [
-                name for name in ("input_ids", "attention_mask", "labels", *MASKS) if name in documents.column_names
-            ]
+            columns = [name for name in COLUMNS if name in documents.column_names]
             self._documents = documents.select_columns(columns).with_format("numpy")
         for name in ("lengths", "sequence_lengths"):
             lengths = getattr(documents, name, None) if lengths is None else lengths
@@ -122,9 +120,14 @@ class SequenceStore(Store):
     def _starts(self) -> np.ndarray:
         return np.concatenate([[0], np.cumsum(self._lengths[:-1], dtype=np.int64)])
 
-    def read(self, pieces: list[Piece]) -> np.ndarray:
-        parts = [self.record(document)["input_ids"][start:stop] for document, start, stop, _ in pieces]
-        return np.concatenate(parts, dtype=np.int64, casting="unsafe")
+    def read(self, pieces: list[Piece]) -> Text:
+        parts = [text_in(self, number, self.record(number), start, stop) for number, start, stop, _ in pieces]
+        tokens = np.concatenate([part.tokens for part in parts], dtype=np.int64, casting="unsafe")
+        if all(part.weights is None for part in parts):
+            return Text(tokens, tokens, None)
+        targets = np.concatenate([part.targets for part in parts], dtype=np.int64, casting="unsafe")
+        weights = [np.ones(len(part.tokens)) if part.weights is None else part.weights for part in parts]
+        return Text(tokens, targets, np.concatenate(weights, dtype=np.float32))
 
     def samples(self, firsts: list[int], lengths: int, tokens: int) -> Iterator[np.ndarray]:
         yield from (self._lengths[first : first + lengths] for first in firsts)

@@ -1,8 +1,8 @@
 """Megatron's .bin/.idx pairs, read in place.
 
-An .idx holds a header, each document's length as int32, each one's byte offset in the .bin as int64, and then tables
-that rows don't need. All is little-endian and unaligned. What Megatron calls a sequence is a document here, as it is to
-GPTDataset.
+An .idx holds a header, each document's length as int32, each one's byte offset in the .bin as int64, and then as int64
+the edges between groups of them. All is little-endian and unaligned. What Megatron calls a sequence is a document here,
+as it is to GPTDataset. Only packing looks at the groups, in sentences.py.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ import functools
 import mmap
 import os
 import struct
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ import numpy as np
 
 from megasamplers._values import shown
 from megasamplers.errors import SamplerConfigError
-from megasamplers.tokens.store import Piece, Store, checked_index
+from megasamplers.tokens.store import Piece, Store, Text, checked_index
 
 _HEADER = struct.Struct("<9sQBQQ")  # Magic, version, dtype code, documents, and edges between groups of them.
 _MAGIC = b"MMIDIDX\0\0"
@@ -31,13 +30,14 @@ class IndexedDocuments:
     """The documents in a pair of files from Megatron's `preprocess_data.py` or `IndexedDatasetBuilder`.
 
     `len()` counts them, `[i]` gives one's tokens as an array, and `lengths` has all their lengths. The files are mapped
-    when they are needed, and never read whole. It pickles as its path.
+    when they are needed, and never read whole. It pickles as its path. In a file from `--split-sentences`, each
+    sentence counts as a document, as it does in Megatron's IndexedDataset.
 
     Args:
         prefix: The path without `.bin` or `.idx`, or the path of either file.
 
     Raises:
-        SamplerConfigError: If a file is missing, cut short or of another kind. The message names it.
+        SamplerConfigError: If a file is missing or of another kind, or the two don't match. The message names it.
 
     Example::
 
@@ -89,10 +89,10 @@ class IndexedStore(Store):
             header = file.read(_HEADER.size)
             if len(header) < _HEADER.size or not header.startswith(_MAGIC):
                 raise self.damaged("it doesn't begin as an index of Megatron's does")
-            _, version, code, self.documents, edges = _HEADER.unpack(header)
+            _, version, code, self.documents, self.edges = _HEADER.unpack(header)
             if version != 1 or code not in _DTYPES:
                 raise self.damaged(f"it has version {version} and dtype code {code}, and only 1 and 1 to 8 are known")
-            needed = _HEADER.size + 12 * self.documents + 8 * edges
+            needed = _HEADER.size + 12 * self.documents + 8 * self.edges
             if self._index.size not in (needed, needed + self.documents):  # Multimodal data has a byte more for each.
                 raise self.damaged(f"it has {self._index.size:,} bytes, but its header needs {needed:,}")
             self._dtype, end = np.dtype(_DTYPES[code]), 0
@@ -103,10 +103,12 @@ class IndexedStore(Store):
                     raise self.damaged("its lengths and offsets don't describe documents that lie end to end")
         self.tokens = end // self._dtype.itemsize
         if self._data.size != end:
-            problem = f"{self._data.path} has {self._data.size:,} bytes, but {self._index.path} describes {end:,}."
-            if self._data.size < end:
-                raise SamplerConfigError(f"{problem}\nOne is cut short or damaged. Copy or make the pair again.")
-            warnings.warn(f"{problem} Check that the two belong together.", stacklevel=3)
+            raise SamplerConfigError(
+                f"{self._data.path} has {self._data.size:,} bytes, but {self._index.path} describes {end:,}.\nOne is "
+                "damaged, or they don't belong together. Copy or make the pair again."
+                + f" If you know that the rest is unused, cut the .bin to {end} bytes."
+                * (self._data.size > end)
+            )
 
     def damaged(self, reason: str) -> SamplerConfigError:
         return SamplerConfigError(f"{self._index.path} is damaged: {reason}.\nCopy or make the pair again.")
@@ -142,10 +144,18 @@ class IndexedStore(Store):
         with _opened(self._index) as file:
             return self._read_start(file, document) // self._dtype.itemsize
 
-    def read(self, pieces: list[Piece]) -> np.ndarray:
+    def read(self, pieces: list[Piece]) -> Text:
         tokens = self._arrays()[2]
         parts = [tokens[offset : offset + stop - start] for _, start, stop, offset in pieces]
-        return np.concatenate(parts, dtype=np.int64, casting="unsafe")
+        text = np.concatenate(parts, dtype=np.int64, casting="unsafe")
+        return Text(text, text, None)
+
+    def read_edges(self, first: int, count: int) -> np.ndarray:
+        """Up to `count` entries of the table that says at which sequence each group begins."""
+        with _opened(self._index) as file:
+            return np.fromfile(
+                file, "<i8", min(count, self.edges - first), offset=_HEADER.size + 12 * self.documents + 8 * first
+            )
 
     def record(self, document: int) -> Mapping[str, Any]:
         lengths, _, tokens = self._arrays()

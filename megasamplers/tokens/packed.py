@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -11,15 +13,16 @@ from torch.utils.data import Dataset
 
 from megasamplers import kernels
 from megasamplers._values import choice, whole
-from megasamplers.datasets.padded import IGNORED
 from megasamplers.errors import SamplerConfigError
 from megasamplers.kernels import twin
 from megasamplers.orders.base import digest
 from megasamplers.orders.keyed import derive_one
 from megasamplers.tokens.best_fit import BestFit
-from megasamplers.tokens.documents import MASKS, store_of
+from megasamplers.tokens.documents import store_of
 from megasamplers.tokens.formats import FORMATS, Row, collate_packed
-from megasamplers.tokens.store import checked_index
+from megasamplers.tokens.records import inner_lengths, text_in
+from megasamplers.tokens.sentences import joined
+from megasamplers.tokens.store import Store, checked_index
 
 _PIECE = 2**16  # Lengths looked at together: few enough for the temporaries to stay in the processor's cache.
 
@@ -32,8 +35,8 @@ class PackedDataset(Dataset[dict[str, Any]]):
     end as one row, in which neither attention nor a label crosses from one document to the next.
 
     Args:
-        documents: As for ChunkedDataset. A document's prompt mask is kept: `labels` of -100, or zeros in `loss_mask`,
-            `completion_mask` or `assistant_masks`.
+        documents: As for ChunkedDataset, with their prompt masks. One that was packed before keeps the edges in its
+            `seq_lengths` or `position_ids`. The sentences of a file from `--split-sentences` are joined again.
         max_length: The most tokens in a row.
         lengths: Each document's length, for documents that would otherwise have to be read to find it.
         seed: Chooses which documents of equal length go where.
@@ -41,7 +44,8 @@ class PackedDataset(Dataset[dict[str, Any]]):
         oversized: What to do with a longer document: "raise", "split", "truncate" or "skip".
         multiple: Each document is padded to a multiple of this, as context parallelism needs.
         pad_token: The token that does so.
-        document_range: `(first, stop)`, to use only those documents. They keep their numbers.
+        document_range: `(first, stop)`, to use only those documents. They keep their numbers. In a file of sentences it
+            counts those, as IndexedDocuments does, and a document goes where its last sentence does.
 
     Raises:
         SamplerConfigError: For a bad argument, a document that is too long, or damaged documents.
@@ -72,8 +76,34 @@ class PackedDataset(Dataset[dict[str, Any]]):
         self.oversized = choice("oversized", oversized, ("raise", "split", "truncate", "skip"))
         self.multiple = whole("multiple", multiple, 1, self.max_length)
         self._room = self.max_length - self.max_length % self.multiple
-        self.documents, self.store = documents, store_of(documents, lengths)
-        self.document_range = first, stop = self.store.checked_range(document_range)
+        self.documents, self._given = documents, store_of(documents, lengths)
+        self._given_range = first, stop = self._given.checked_range(document_range)
+        if self.multiple > 1 and "seq_lengths" in self._given.columns():
+            raise self._no_room_for_padding()
+        if store := joined(self._given):
+            self._pack(store, store.holding(first), store.holding(stop))
+        else:
+            self._pack(self._given, first, stop)
+
+    def as_saved(self, fingerprint: Mapping[str, Any]) -> PackedDataset | None:
+        """The rows of version 0.2, which packed each sentence by itself, if `fingerprint` is theirs. Otherwise None."""
+        if self.store is self._given or not isinstance(fingerprint, Mapping):
+            return None
+        options, earlier = fingerprint.get("options"), copy.copy(self)
+        if fingerprint.get("data") != self._given.fingerprint or not isinstance(options, Mapping):
+            return None
+        if "joined" in options or options.get("split") != list(self._given_range):
+            return None
+        if options.get("oversized") == "raise":  # Every sentence fitted. Whole documents may since have needed more.
+            earlier.oversized = "raise"
+        try:
+            earlier._pack(self._given, *self._given_range)  # noqa: SLF001
+        except SamplerConfigError:
+            return None
+        return earlier if earlier.fingerprint["options"] == options else None
+
+    def _pack(self, store: Store, first: int, stop: int) -> None:
+        self.store, self.document_range = store, (first, stop)
         whole("the number of documents", stop - first, 0, 2**32 - 1)
 
         counts, too_long, self.num_tokens = np.zeros(self._room // self.multiple + 1, np.int64), [], 0
@@ -120,6 +150,8 @@ class PackedDataset(Dataset[dict[str, Any]]):
                 f"{len(numbers):,} documents of {self.store.name} are longer than the {self._room:,} tokens that fit a "
                 f"row. The first is number {numbers[0]}, with {self.store.lengths()[numbers[0]]:,}.\nRaise max_length, "
                 'or set oversized to "split", "truncate" or "skip".'
+                + " A run that packed their sentences one by one keeps its rows under any of the three."
+                * (self.store is not self._given)
             )
         self._split = numbers if self.oversized == "split" else numbers[:0].copy()
         own_rows = (self.store.lengths()[self._split].astype(np.int64) - 1) // self._room
@@ -135,24 +167,32 @@ class PackedDataset(Dataset[dict[str, Any]]):
     def get_in_epoch(self, index: int, epoch: int) -> dict[str, Any]:
         """Row `index` as it is in that epoch."""
         spans = self.spans(index, epoch)
-        lengths = [stop - start for _, start, stop in spans]
-        padded = [length + -length % self.multiple for length in lengths]
-        tokens, weights = np.full(sum(padded), self.pad_token, np.int64), np.zeros(sum(padded), np.float32)
-        targets, at = tokens.copy(), 0
-        for (document, start, stop), size in zip(spans, padded, strict=True):
+        sizes = [stop - start + (start - stop) % self.multiple for _, start, stop in spans]
+        tokens, weights = np.full(sum(sizes), self.pad_token, np.int64), np.zeros(sum(sizes), np.float32)
+        targets, lengths, at = tokens.copy(), list[int](), 0
+        for (document, start, stop), size in zip(spans, sizes, strict=True):
             record, here = self.store.record(document), slice(at, at + stop - start)
-            tokens[here] = targets[here] = record["input_ids"][start:stop]
-            weights[at + 1 : here.stop] = 1
-            for name in (name for name in ("labels", *MASKS) if record.get(name) is not None):
-                values = np.asarray(record[name])
-                if values.shape != record["input_ids"].shape:
-                    raise self.store.damaged(f"{name} of document {document} doesn't have one value for each token")
-                values = values[start:stop]
-                weights[here] *= values != IGNORED if name == "labels" else values
-                if name == "labels":
-                    targets[here] = np.where(values == IGNORED, tokens[here], values)
+            text = text_in(self.store, document, record, start, stop)
+            tokens[here], targets[here] = text.tokens, text.targets
+            weights[here] = 1 if text.weights is None else text.weights
+            lengths += inner_lengths(self.store, document, record, start, stop)
             at += size
+        if self.multiple > 1 and len(lengths) > len(spans):
+            raise self._no_room_for_padding()
+        padded = lengths if self.multiple == 1 else sizes
+        for begin in accumulate(padded[:-1], initial=0):
+            weights[begin] = 0
+        if tokens[tokens.argmin()] < 0:  # Padding in the data, for which the embedding has no place.
+            padding = tokens < 0
+            tokens[padding] = targets[padding] = weights[padding] = 0
         return FORMATS[self.format](Row(tokens, targets, weights, lengths, padded))
+
+    def _no_room_for_padding(self) -> SamplerConfigError:
+        return SamplerConfigError(
+            f"The documents ({self._given.name}) are packed already, and have no room to pad each one inside them to "
+            f"multiple={self.multiple}.\nGive them as they were before packing. To go on with a run that took each for "
+            "one document, remove their seq_lengths and position_ids."
+        )
 
     def spans(self, index: int, epoch: int = 0) -> list[tuple[int, int, int]]:
         """The row's tokens, in order and without padding, as `(document, start, stop)`."""
@@ -204,9 +244,11 @@ class PackedDataset(Dataset[dict[str, Any]]):
     def fingerprint(self) -> dict[str, Any]:
         """A sample of the data, and the options that decide which tokens a row holds."""
         options = {"packing": "best_fit", "max_length": self.max_length, "seed": self.seed, "multiple": self.multiple}
-        options |= {"oversized": self.oversized, "split": list(self.document_range)}
+        options |= {"oversized": self.oversized, "split": list(self._given_range)}
         options["histogram"] = digest(np.concatenate([self._sizes, self._begins]))
-        return {"data": self.store.fingerprint, "options": options}
+        if self.store is not self._given:
+            options["joined"] = self.store.documents
+        return {"data": self._given.fingerprint, "options": options}
 
     def __repr__(self) -> str:
         rows = f"{len(self):,} rows of up to {self.max_length:,} tokens, {self.fill:.2%} full"

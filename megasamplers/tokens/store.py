@@ -6,7 +6,7 @@ import abc
 import hashlib
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,12 @@ Piece = tuple[int, int, int, int]  # A document, a start and a stop in it, and t
 
 # Saved fingerprints depend on these: how many places are sampled, and how many lengths and tokens at each.
 _PLACES, _LENGTHS, _TOKENS = 8, 256, 2048
+
+
+class Text(NamedTuple):
+    tokens: np.ndarray
+    targets: np.ndarray  # What should be predicted at each token's place, from those before it.
+    weights: np.ndarray | None  # Of that in the loss. None is all ones.
 
 
 class Store(abc.ABC):
@@ -34,8 +40,8 @@ class Store(abc.ABC):
         """Where each document starts in the stream, and how many units of that make a token."""
 
     @abc.abstractmethod
-    def read(self, pieces: list[Piece]) -> np.ndarray:
-        """The pieces' tokens, joined in a new int64 array."""
+    def read(self, pieces: list[Piece]) -> Text:
+        """The pieces, joined in new arrays. Tokens and targets are int64, and may be one array."""
 
     @abc.abstractmethod
     def record(self, document: int) -> Mapping[str, Any]:

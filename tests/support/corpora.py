@@ -27,3 +27,20 @@ def write_sources(folder, **counts):
         write_pair(folder / name, documents(count, number, number * 10**6))
         for number, (name, count) in enumerate(counts.items(), 1)
     ]
+
+
+# Without a random generator, because released state was saved over them.
+SENTENCES = [
+    [list(range(100 * n + 10 * k, 100 * n + 10 * k + 2 + (n + k) % 4)) for k in range(3)] for n in range(1, 11)
+]
+
+
+def write_sentences(prefix, docs=SENTENCES):
+    """As `preprocess_data.py --split-sentences` does."""
+    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+    builder = IndexedDatasetBuilder(f"{prefix}.bin", np.uint16)
+    for doc in docs:
+        builder.add_document([token for sentence in doc for token in sentence], [len(sentence) for sentence in doc])
+    builder.finalize(f"{prefix}.idx")
+    return str(prefix)

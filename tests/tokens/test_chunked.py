@@ -14,11 +14,13 @@ from tests.support.corpora import documents, write_pair
 FLAGS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask", "create_attention_mask")
 
 
-def megatrons(prefix, seq_length, split="1,0,0", **flags):
+def megatrons(prefix, seq_length, split="1,0,0", pad=None, eod=0, **flags):
     from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
     from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 
-    tokenizer = types.SimpleNamespace(eod=0, vocab_size=10**6, unique_identifiers={})
+    tokenizer = types.SimpleNamespace(eod=eod, vocab_size=10**6, unique_identifiers={})
+    if pad is not None:
+        tokenizer.pad = pad
     flags = dict.fromkeys(FLAGS, False) | flags
     config = GPTDatasetConfig(0, seq_length, blend=([prefix], None), split=split, tokenizer=tokenizer, **flags)
     return BlendedMegatronDatasetBuilder(GPTDataset, [None] * 3, lambda: True, config).build()
@@ -41,6 +43,29 @@ def test_unshuffled_rows_and_masks_are_gpt_datasets(tmp_path, unshuffled, values
     assert len(ours) == len(theirs) > 30
     for index in range(len(ours)):
         torch.testing.assert_close(ours[index], theirs[index], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("in_data", "pad_token"), [(7, 7), (0, 0), (-1, -1), (-1, None), (0, None)])
+@pytest.mark.parametrize("masks", [False, True])
+def test_padding_in_the_data_is_masked_as_in_gpt_dataset(tmp_path, unshuffled, in_data, pad_token, masks):
+    docs = [np.append(doc, [9] + [in_data] * (len(doc) % 4)) for doc in documents(30, first_token=10)]
+    prefix, flags = write_pair(tmp_path / "a", docs), dict.fromkeys(FLAGS, masks)
+    theirs = megatrons(prefix, 8, pad=pad_token, eod=9, **flags)[0]
+    config = {"name": "corpus", "data_path": prefix, "seq_length": 8, "micro_batch_size": 1, "shuffle": False}
+    (ours,) = ms.build_sampler(config, None, eod_token=9, pad_token=pad_token, **flags).corpus.sources.values()
+    theirs.masks_and_position_ids_are_cacheable = False  # Its cache would keep the first row's padding for all.
+    torch.testing.assert_close(list(ours), [theirs[n] for n in range(len(theirs))], rtol=0, atol=0)
+    assert ours.fingerprint == ms.ChunkedDataset(prefix, 8, shuffle=False).fingerprint
+
+
+@pytest.mark.parametrize("make", [ms.ChunkedDataset, ms.PackedDataset])
+def test_no_negative_token_reaches_the_model(make):
+    row = make([[5, -1, 6, -100, 7]], 4 if make is ms.ChunkedDataset else 5, pad_token=3)[0]
+    assert [row[key][:4].tolist() for key in ("tokens", "labels", "loss_mask")] == [
+        [5, 0, 6, 0],
+        [0, 6, 0, 7],
+        [0, 1, 0, 1],
+    ]
 
 
 @pytest.mark.parametrize("split", ["969,30,1", "90,5,5", "0.7, 0.2, 0.1", "1,1,1", "98,2"])
@@ -133,6 +158,10 @@ def test_hugging_face_datasets_and_lists_give_the_same_rows():
         (lambda: ms.ChunkedDataset([[1, 2, 3]], 2, lengths=[4])[0], "document 0 is not 4 tokens"),
         (lambda: ms.PackedDataset([{"input_ids": [1, 0], "attention_mask": [1, 0]}], 2)[0], "padding=False"),
         (lambda: ms.ChunkedDataset([[1, 2, 3]], 0), "seq_length"),
+        (lambda: ms.ChunkedDataset([[1, 2, 3]], 2, eod_token=3, pad_token=3), "also eod_token"),
+        (lambda: ms.ChunkedDataset([{"input_ids": [1, 2, 3], "loss_mask": [1]}], 2)[0], "one value for each token"),
+        (lambda: ms.ChunkedDataset([{"input_ids": [4, 7, 1, 9], "labels": [7, 1, 9, -100]}], 2)[0], "shifted already"),
+        (lambda: ms.PackedDataset([{"input_ids": [4, 7, 1, 9], "labels": [7, 1, 9, 0]}], 4)[0], "shifted already"),
     ],
 )
 def test_bad_input_is_named(build, message):
@@ -140,9 +169,20 @@ def test_bad_input_is_named(build, message):
         build()
 
 
-def test_a_prompt_mask_that_chunks_would_drop_warns():
-    with pytest.warns(UserWarning, match="ignores the documents' labels"):
-        ms.ChunkedDataset([{"input_ids": [1, 2, 3], "labels": [-100, 2, 3]}], 2)
+@pytest.mark.parametrize("column", ["labels", "loss_mask", "completion_mask", "assistant_masks"])
+def test_prompts_have_no_loss_and_move_no_token(column):
+    import datasets
+
+    docs = [doc.tolist() for doc in documents(20)]
+    masks = [None] + [
+        [(n if column == "labels" else 1) if n % 3 else -100 * (column == "labels") for n in doc] for doc in docs[1:]
+    ]
+    table, plain = datasets.Dataset.from_dict({"input_ids": docs, column: masks}), ms.ChunkedDataset(docs, 7)
+    for rows in (ms.ChunkedDataset(table, 7), ms.ChunkedDataset(table.to_list(), 7)):
+        assert rows.fingerprint == plain.fingerprint
+        for row, expected in zip(rows, plain, strict=True):
+            has_loss = (expected["labels"] % 3 > 0) | (expected["labels"] <= docs[0][-1])
+            torch.testing.assert_close(row, expected | {"loss_mask": has_loss.float()})
 
 
 def test_an_ordered_dataset_holds_what_the_loader_would_give_however_long_it_is():

@@ -76,6 +76,23 @@ def test_a_label_stands_for_its_sources_and_weights_override_only_what_they_name
     }
 
 
+@pytest.mark.parametrize(
+    "weights", [{"web": 0.7, "code": 0.3}, {"web": 0.33, "code": 0.66}, {"web": 70, "code": 30}, {"web": 1}]
+)
+def test_shares_beside_a_forgotten_count_of_tokens_are_refused(tmp_path, weights):
+    write_pair(tmp_path / "c", documents(9))
+    text, config = f"5e9 a web\n3e9 {B} code\n4e9 c math", {"name": "corpus", "micro_batch_size": 1, "seq_length": 8}
+    for data, keys in ((None, {"data_path": text}), (ms.Corpus.from_data_path(text, 8), {})):
+        with pytest.raises(ms.SamplerConfigError, match="none for math, which keeps its weight of 4000000000"):
+            ms.build_sampler(config, data, weights=weights, **keys)
+    assert ms.Corpus.from_data_path(text, 8, weights={"code": 0} | weights | {"math": 4e9}).weights["c"] == 4e9
+
+
+def test_a_small_weight_or_one_on_the_same_scale_overrides_only_its_source():
+    assert ms.Corpus.from_data_path(f"5e9 a 3e9 {B}", 8, weights={"a": 1000}).weights == {"a": 1000, B: 3e9}
+    assert ms.Corpus.from_data_path(f"5 a 98 {B}", 8, weights={"a": 1}).weights == {"a": 1, B: 98}
+
+
 def test_a_tiny_source_is_an_error_unless_it_has_no_weight_or_is_held_out(tmp_path):
     write_pair(tmp_path / "tiny", documents(2, longest=2))
     for data_path in ("a tiny", "1 a 1 tiny"):

@@ -91,7 +91,13 @@ def test_a_missing_or_cut_file_is_named_at_construction(tmp_path, damage, named)
             read(prefix)
 
 
-@pytest.mark.filterwarnings("error:.*belong together")
+def test_an_index_beside_the_wider_tokens_of_another_pair_is_refused(tmp_path):
+    narrow, wide = (build(tmp_path / dtype.__name__, [[100, 101]], dtype) for dtype in (np.uint16, np.int32))
+    os.replace(wide + ".bin", narrow + ".bin")
+    with pytest.raises(ms.SamplerConfigError, match=r"(?s)uint16.bin has 8 bytes.* describes 4.*make the pair again"):
+        ms.IndexedDocuments(narrow)
+
+
 def test_a_fuzzed_index_gives_the_right_tokens_or_an_error_that_names_it(tmp_path):
     def read(prefix):
         docs = ms.IndexedDocuments(prefix)
@@ -108,7 +114,7 @@ def test_a_fuzzed_index_gives_the_right_tokens_or_an_error_that_names_it(tmp_pat
             )
         try:
             found = read(prefix)
-        except (ms.SamplerConfigError, UserWarning) as error:
+        except ms.SamplerConfigError as error:
             refused += 1
             assert prefix in str(error)
         else:  # Another dtype of the same width is another reading of the same bytes, which no reader can tell.

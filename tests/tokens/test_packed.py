@@ -86,6 +86,47 @@ def test_prompt_masks_are_kept_and_no_label_points_across_documents(mask):
     assert (row["labels"].tolist(), row["loss_mask"].tolist()) == ([2, 3, 4, 4, 6, 6], [0, 1, 1, 0, 1, 0])
 
 
+def packed_by_trl(docs, seq_length):
+    import datasets
+    import trl
+
+    columns = {"input_ids": [doc.tolist() for doc in docs], "position_ids": [list(range(len(doc))) for doc in docs]}
+    return trl.pack_dataset(datasets.Dataset.from_dict(columns), seq_length)
+
+
+@pytest.mark.parametrize("removed", ["position_ids", "seq_lengths"])
+@pytest.mark.parametrize(("max_length", "oversized"), [(64, "raise"), (13, "split"), (13, "truncate")])
+def test_rows_that_trl_packed_keep_their_inner_edges(removed, max_length, oversized):
+    docs = documents(30, longest=9)
+    table, owner = packed_by_trl(docs, 24).remove_columns(removed), np.repeat(range(31), [1, *map(len, docs)])
+    rows, for_transformers, plain = (
+        ms.PackedDataset(data, max_length, oversized=oversized, format=format)
+        for data, format in [(table, "megatron"), (table, "transformers"), (table["input_ids"][:], "megatron")]
+    )
+    assert rows.fingerprint == plain.fingerprint
+    for row, other, expected in zip(rows, for_transformers, plain, strict=True):
+        tokens = expected["tokens"].tolist()
+        begins = np.diff(owner[tokens], prepend=-1) != 0
+        edges = [*np.flatnonzero(begins), len(tokens)]
+        assert row["tokens"].tolist() == tokens
+        assert (
+            row["cu_seqlens"].tolist() == row["cu_seqlens_padded"].tolist() == other["cu_seq_lens_q"].tolist() == edges
+        )
+        assert row["position_ids"].tolist() == [n for length in np.diff(edges) for n in range(length)]
+        assert (row["loss_mask"].tolist(), row["max_seqlen"]) == ([*~begins[1:], 0], np.diff(edges).max())
+        assert (owner[row["labels"].numpy()] == owner[tokens]).all()
+        assert other["labels"].tolist() == np.where(begins, -100, tokens).tolist()
+
+
+def test_inner_edges_that_cannot_be_kept_are_refused():
+    with pytest.raises(ms.SamplerConfigError, match="packed already"):
+        ms.PackedDataset(packed_by_trl(documents(9), 24), 24, multiple=2)
+    with pytest.raises(ms.SamplerConfigError, match="packed already"):
+        ms.PackedDataset([{"input_ids": [1, 2, 3], "position_ids": [0, 0, 1]}], 4, multiple=2)[0]
+    with pytest.raises(ms.SamplerConfigError, match="seq_lengths of document 0 doesn't add up"):
+        ms.PackedDataset([{"input_ids": [1, 2, 3], "seq_lengths": [2, 2]}], 4)[0]
+
+
 @pytest.mark.parametrize(("format", "edges"), [("megatron", "cu_seqlens"), ("transformers", "cu_seq_lens_k")])
 def test_a_padding_row_has_no_loss_and_keeps_the_edges_whole(format, edges):
     rows = ms.PackedDataset([[1, 2, 3]] * 3, 4, format=format)
