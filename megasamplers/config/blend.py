@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from collections.abc import Mapping
 from itertools import pairwise
@@ -29,7 +28,7 @@ def blend_order(
     """`sizes` is a list, or a mapping from names, in the order in which the sources are concatenated.
 
     `weights`, and each value of `changes`, is a list, a mapping from names, or Megatron's `weight, name, weight, name`.
-    Without weights, each source is drawn in proportion to its size.
+    Names there need names in `sizes`. Without weights, each source is drawn in proportion to its size.
     """
     names = _distinct("sizes", sizes) if isinstance(sizes, Mapping) else None
     counts = list(sizes.values()) if isinstance(sizes, Mapping) else listed("sizes", sizes)
@@ -45,11 +44,10 @@ def blend_order(
         names, values = _by_source(f"changes[{position}]", stage, names, len(counts))
         later.append((position, values))
     if names and len(names) > 1 and not named_by_sizes:
-        warnings.warn(
-            "The weights name their sources, but nothing says which part of the dataset has which name, so they are "
-            f"matched by place: the parts are taken to be {shown(names)}, in that order. Give sizes as a mapping from "
-            "these names, in the order of the parts, or use name=corpus, whose sources have names.",
-            stacklevel=2,
+        raise SamplerConfigError(
+            "The weights name their sources, but nothing says which part of the dataset has which name.\nGive sizes as "
+            "a mapping from these names, in the order of the parts. A run that was begun without that took the parts "
+            f"to be {shown(names)}, in that order, and its state loads if sizes says the same."
         )
 
     seeds = derive(whole("seed", seed, 0, 2**64 - 1), np.arange(len(counts))).tolist()  # Or equal sizes shuffle alike.
@@ -91,7 +89,8 @@ def _by_source(key: str, given: Any, names: list[str] | None, sources: int) -> t
     if len(labels) != sources:
         raise SamplerConfigError(f"{key} names {len(labels)} sources, but there are {sources}. Use 0 to leave one out.")
     names, by_name = names or labels, dict(zip(labels, values, strict=True))
-    for label in sorted(by_name.keys() - {*names}):
+    if unknown := sorted(by_name.keys() - {*names}):
+        label = unknown[0]
         raise SamplerConfigError(f"{key} names {shown(label)}, which is not a source.{suggestion(label, names)}")
     return names, [by_name[name] for name in names]
 

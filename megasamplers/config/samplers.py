@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import sys
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -51,21 +50,21 @@ def sampler_from(settings: dict[str, Any], data: Any) -> Any:
     sampler = _call(name, kind.sampler, values)
     if total not in (None, sampler.total_samples):
         raise SamplerConfigError(f"lengths has {sampler.total_samples} entries, but total_samples={total}.")
-    if name != "corpus" and settings.get("seq_length") is None and settings.get("rampup_batch_size") is None:
-        _warn_if_thresholds_are_tokens(values.get("global_batch_size"), sampler.total_samples)
+    as_text = any(isinstance(settings.get(key), str) for key in ("step_batch_size_schedule", "global_batch_size"))
+    if as_text and name != "corpus" and settings.get("seq_length") is settings.get("rampup_batch_size") is None:
+        _refuse_thresholds_in_tokens(values.get("global_batch_size"), sampler.total_samples)
     if getattr(sampler, "corpus", None) is None and _is_dataset(data):
         attach(sampler, data, identity_of(data))
     return sampler
 
 
-def _warn_if_thresholds_are_tokens(schedule: Any, total_samples: int) -> None:
+def _refuse_thresholds_in_tokens(schedule: Any, total_samples: int) -> None:
     """Few runs have ten epochs. A threshold in tokens that is taken for samples comes `seq_length` times too late."""
     last = schedule.thresholds[-1][0] if isinstance(schedule, BatchSchedule) else 0
     if last >= max(10 * total_samples, 10**6):
-        warnings.warn(
-            f"The batch size last changes after {last} samples, which is {last // total_samples} epochs. If the "
-            "schedule's thresholds are tokens, set seq_length. If they are samples, seq_length=1 says so.",
-            stacklevel=4,
+        raise SamplerConfigError(
+            f"The batch size last changes after {last} samples, which is {last // total_samples} epochs.\nIf the "
+            "schedule's thresholds are tokens, set seq_length. If they are samples, set seq_length=1."
         )
 
 
@@ -104,8 +103,9 @@ def keys_of(name: str) -> set[str]:
 def _checked_keys(name: str, own: Keys, settings: dict[str, Any]) -> dict[str, Any]:
     """The sampler's settings. One that is None counts as left out."""
     passed_over = ("name", "dataloader_type", *LOADER_KEYS)
+    unset = _left_as_in_a_group(settings)
     for key, value in settings.items():
-        if key in own or key in passed_over:
+        if key in own or key in passed_over or key in unset:
             continue
         others = [other for other in NAMES if key in keys_of(other)]
         if not others:
@@ -114,6 +114,18 @@ def _checked_keys(name: str, own: Keys, settings: dict[str, Any]) -> dict[str, A
         if value is not None:
             raise SamplerConfigError(f"{key} is not a setting of {name}, but of {', '.join(others)}. Remove it.")
     return {key: value for key, value in settings.items() if key in own and value is not None}
+
+
+def _left_as_in_a_group(settings: dict[str, Any]) -> set[str]:
+    """The keys that nobody set. A Hydra group fills in all of its defaults, and keeps them when `name` is replaced."""
+    unset = set()
+    for kind in NAMES.values():
+        defaults = {key: default for key, (_, default) in kind.keys.items() if default is not None}
+        defaults |= {"default_micro_batch_size": 1} if "default_micro_batch_size" in kind.keys else {}
+        if defaults.keys() - {"seed"} <= settings.keys():  # A corpus's seed is null, and a trainer drops nulls.
+            given = {key: settings.get(key) for key in defaults}
+            unset |= {key for key, value in given.items() if isinstance(value, int | str) and value == defaults[key]}
+    return unset
 
 
 def _is_dataset(data: Any) -> bool:

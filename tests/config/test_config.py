@@ -22,6 +22,8 @@ from megasamplers.compat import megatron_lm
 from megasamplers.config import schemas
 from megasamplers.config.keys import CYCLIC, LOADER_KEYS, NAMES, REQUIRED
 from megasamplers.config.samplers import keys_of
+from megasamplers.config.settings import flat_settings, without_group_defaults
+from tests.support.corpora import write_pair
 from tests.support.peers import ROOT
 from tests.support.samplers import take
 
@@ -70,6 +72,31 @@ def test_each_name_builds_its_sampler_from_a_dict_a_dictconfig_a_dataclass_and_t
     flat = {"name": name, **values}
     for config in (flat, OmegaConf.create(flat), schemas.SCHEMAS[name](**flat), group):
         assert same(ms.build_sampler(config, CORPUS if name == "corpus" else 30), by_hand())
+
+
+@pytest.mark.parametrize("group", NAMES)
+def test_any_group_works_under_any_other_name(group):
+    config = composed(f"+sampler={group}")
+    for name, (own, by_hand) in BY_HAND.items():
+        config.name, values = name, {key: value for key, value in SIZES.items() if key in keys_of(name)} | own
+        for form in (config, without_group_defaults(flat_settings(config, {}))):  # The second is a trainer's.
+            assert same(ms.build_sampler(form, CORPUS if name == "corpus" else 30, **values), by_hand()), name
+
+
+def test_a_key_that_the_user_set_is_still_an_error_under_another_name():
+    changed = composed("+sampler=shuffled", "sampler.name=random", "sampler.hidden_size=64")
+    for config in (changed, {"name": "random", "micro_batch_size": 1, "hidden_size": 4096}):
+        with pytest.raises(ms.SamplerConfigError, match="hidden_size is not a setting of random"):
+            ms.build_sampler(config, 30)
+
+
+@pytest.mark.parametrize(("overrides", "loss_mask"), [([], [1, 1]), (["sampler.pad_token=0"], [1, 0])])
+def test_a_pad_token_of_0_counts_as_given_and_the_group_gives_none(tmp_path, overrides, loss_mask):
+    config, prefix = composed("+sampler=corpus", *overrides), write_pair(tmp_path / "a", [[5, 6, 0]])
+    (batch,) = ms.build_dataloader(None, config, data_path=prefix, seq_length=2)
+    assert batch["loss_mask"].tolist() == [loss_mask]
+    (batch,) = ms.build_dataloader(ms.PackedDataset([[5, 6, 7]], 4, multiple=4), config)
+    assert batch["tokens"].tolist() == [[5, 6, 7, 0]]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -238,9 +265,13 @@ def test_build_dataloader_passes_on_loader_options_and_the_dataset():
     "keys",
     [
         {"weights": [0.75, 0.25], "changes": {8: [1, 1]}},
-        {"weights": {"web": 3, "code": 1}, "changes": {"8": {"code": 1, "web": 1}}},
-        {"weights": [30, "web", 10, "code"], "changes": [[8, [1, "code", 1, "web"]]]},
-        {"weights": "0.75 /data/web 0.25 /data/code", "changes": "[[8, [1, 1]]]"},
+        {"weights": {"web": 3, "code": 1}, "changes": {"8": {"code": 1, "web": 1}}, "sizes": {"web": 10, "code": 20}},
+        {"weights": [30, "web", 10, "code"], "changes": [[8, [1, "code", 1, "web"]]], "sizes": {"web": 10, "code": 20}},
+        {
+            "weights": "0.75 /data/web 0.25 /data/code",
+            "changes": "[[8, [1, 1]]]",
+            "sizes": {"/data/web": 10, "/data/code": 20},
+        },
         {"weights": [1, "code", 3, "web"], "sizes": {"web": 10, "code": "2e1"}, "changes": {8: "1,1"}},
     ],
 )
@@ -346,9 +377,10 @@ def test_any_blend_list_gives_a_blend_or_a_clear_error(key, value):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("key", ["step_batch_size_schedule", "global_batch_size"])
-def test_thresholds_that_can_only_be_tokens_are_pointed_out(key):
+def test_thresholds_that_are_probably_tokens_are_refused(key):
     config = {"name": "shuffled", "micro_batch_size": 2, key: "0:768 250B:1536"}
-    with pytest.warns(UserWarning, match="2500 epochs.* set seq_length"):
+    with pytest.raises(ms.SamplerConfigError, match="(?s)2500 epochs.* set seq_length"):
         ms.build_sampler(config, 10**8)
     ms.build_sampler(config, 10**8, seq_length=4096)
+    ms.build_sampler(config, 10**8, seq_length=1)
     ms.build_sampler(config, 10**12)

@@ -1,6 +1,6 @@
 """A config that is nearly right is read, or the error names the real cause."""
 
-import warnings
+import json
 
 import numpy as np
 import pytest
@@ -8,6 +8,8 @@ import torch
 from torch.utils.data import ConcatDataset, IterableDataset
 
 import megasamplers as ms
+from tests.support.peers import ROOT
+from tests.support.samplers import take
 
 LENGTHS = [1 + index % 7 for index in range(30)]
 BUDGET = {"name": "token_budget", "max_tokens": 12}
@@ -27,18 +29,23 @@ def blend(**keys):
         {"changes": {8: {"code": 1, "web": 3}}},
     ],
 )
-def test_names_that_are_matched_by_place_warn(keys):
-    with pytest.warns(UserWarning, match=r"\['code', 'web'\], in that order. Give sizes .* name=corpus"):
+def test_names_that_nothing_places_are_refused(keys):
+    with pytest.raises(ms.SamplerConfigError, match=r"Give sizes .* \['code', 'web'\], in that order"):
         blend(**keys)
+
+
+def test_released_state_of_names_that_were_matched_by_place_loads_as_the_error_says():
+    released = json.loads((ROOT / "tests/fixtures/released-0.2/blend-by-place.json").read_text())
+    sampler = blend(weights={"web": 3, "code": 1}, sizes={"web": 10, "code": 20})
+    sampler.load_state_dict(released["state"])
+    assert take(sampler, 3) == released["next"]
 
 
 @pytest.mark.parametrize(
     "keys", [{"weights": [3, 1]}, {"weights": {"code": 1, "web": 3}, "sizes": {"web": 10, "code": 20}}]
 )
-def test_names_that_sizes_places_and_weights_without_names_do_not_warn(keys):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert blend(**keys).order.weights == (3, 1)
+def test_weights_go_by_the_names_in_sizes_or_else_by_place(keys):
+    assert blend(**keys).order.weights == (3, 1)
 
 
 @pytest.mark.parametrize("key", ["temperature", "max_epochs", "operator", "num_layers", "train_iters"])
