@@ -9,6 +9,7 @@ from pathlib import Path
 
 from megasamplers.cli._megatron_folder import bridges_state, iteration_folder, saved_arguments
 from megasamplers.config.megatron import RECORD, Job, Record, read_record
+from megasamplers.datasets.megatron.arguments import checkpoint_time, saved_list
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import Order
 from megasamplers.orders.skipping import SkippingOrder, as_skipping
@@ -49,7 +50,7 @@ def read_megatron(path: str) -> MegatronRun:
     arguments, iteration = saved_arguments(folder)
     try:
         if arguments.get(RECORD) is None:
-            return _of_stock(Job({"iteration": 0} | arguments, iteration))
+            return _of_stock(Job({"iteration": 0} | arguments, iteration, checkpoint_time([folder])))
         record = read_record(arguments[RECORD])
         job = Job.of(arguments, iteration, corpus=record.corpus)
         if job.first_iteration:
@@ -72,6 +73,7 @@ def _of_stock(job: Job) -> MegatronRun:
     if job["dataloader_type"] not in ("single", "cyclic"):
         raise SamplerConfigError(f"The job had --dataloader-type {job['dataloader_type']}, so its order is unknown.")
     try:
+        saved_list(job.arguments, job.saved_at)  # Only to refuse one that may have been edited.
         blend = job.blend(IndexedDocuments)
     except SamplerConfigError as error:
         if job["dataloader_type"] == "cyclic":

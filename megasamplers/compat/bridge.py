@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -19,6 +20,7 @@ from megasamplers.compat.megatron import (
     refuse_skip_steps,
 )
 from megasamplers.datasets.seeded import MegatronRandomSeedDataset as RandomSeedDataset
+from megasamplers.errors import StateMismatchError
 from megasamplers.orders import RandpermOrder, SequentialOrder
 from megasamplers.orders.base import Order
 from megasamplers.orders.fitted import fitted
@@ -93,11 +95,12 @@ class MegatronPretrainingBatchSampler(DropIn):
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """As for every sampler, except that the saved seed wins over one that was taken from the process."""
         seed, live = self.seed, self._planned().plan.order
-        if not self._seed_was_given and flag("strict", strict):
-            order = read_plan(state, live).order
-            while hasattr(order, "order"):
-                order = order.order
-            vars(self)["seed"] = getattr(order, "seed", seed)
+        if not self._seed_was_given:
+            with contextlib.suppress(StateMismatchError):  # The load reports it, or takes the position alone.
+                order = read_plan(state, live).order
+                while hasattr(order, "order"):
+                    order = order.order
+                vars(self)["seed"] = getattr(order, "seed", seed)
         try:
             super().load_state_dict(state, strict)
         except BaseException:

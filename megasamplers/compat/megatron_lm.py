@@ -142,7 +142,7 @@ def build_pretraining_data_loader(dataset: Any, consumed_samples: int, *, args: 
     [[4, 5], [6, 7]]
     """
     known = (*_SETTINGS, *_RANKS, *EXTRAS, *_LOADER_OPTIONS, "seed")
-    for name in settings.keys() - known:
+    if name := min(settings.keys() - known, default=None):
         raise TypeError(f"build_pretraining_data_loader takes no argument {name!r}.{suggestion(name, known)}")
     if dataset is None:
         return None

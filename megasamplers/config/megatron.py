@@ -15,7 +15,7 @@ from megasamplers.datasets.megatron.tables import Blend
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.orders import Order, SequentialOrder
 from megasamplers.samplers import PretrainingSampler
-from megasamplers.sampling.fixed_size import ORIGINALS
+from megasamplers.sampling.fixed_size import ORIGINALS, yield_whole_steps
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.sampler import cursor_of
 from megasamplers.sampling.schedule import BatchSchedule, ramped
@@ -60,6 +60,7 @@ class Job:
 
     arguments: Mapping[str, Any]
     iteration: int
+    saved_at: float | None = None  # If they are a checkpoint's, the time of its files.
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any], iteration: int, corpus: bool) -> Job:
@@ -113,12 +114,16 @@ class Job:
         ranks = {"data_parallel_rank": rank, "data_parallel_size": self.data_parallel_size}
         layout = {"micro_batch_size": self["micro_batch_size"], "global_batch_size": sizes, **ranks}
         if "name" in settings:
-            return sampler_from({**settings, **layout}, dataset)
+            sampler = sampler_from({**settings, **layout}, dataset)
+            # Under these Megatron pulls once for each step, and cuts the micro-batches from what it gets.
+            if self["dataloader_type"] == "batch" or self["hybrid_context_parallel"]:
+                yield_whole_steps(sampler)
+            return sampler
         if self["dataloader_type"] == "cyclic":
             return sampler_from(
                 {"dataloader_type": "cyclic", "data_sharding": self["data_sharding"], **settings, **layout}, dataset
             )
-        for key in sorted(settings.keys() - {*EXTRAS, *LOADER_KEYS}):
+        if key := min(settings.keys() - {*EXTRAS, *LOADER_KEYS}, default=None):
             raise SamplerConfigError(
                 f"{key} is not a setting of Megatron's own order. Remove it, or choose another order with name."
             )

@@ -103,3 +103,9 @@ class FixedSizeSampler(Sampler):
             steps_given=self._size is not None,
             costs=self._costs,
         )
+
+
+def yield_whole_steps(sampler: FixedSizeSampler) -> None:
+    """Makes each batch of a new sampler the rank's share of a step, for an adapter whose trainer wants that."""
+    sampler._whole_steps = True  # noqa: SLF001
+    sampler._seek(0)  # noqa: SLF001

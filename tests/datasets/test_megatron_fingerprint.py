@@ -14,6 +14,7 @@ import megasamplers as ms
 from megasamplers.datasets.megatron.arguments import blend_from
 from megasamplers.datasets.megatron.spare import WithSpareRows
 from megasamplers.datasets.megatron.tables import describe, parts_of
+from megasamplers.sampling.sampler import cursor_of
 from tests.support.megatron_data import SOURCES, VOCABULARY, write_documents, write_sources
 from tests.support.processes import run_ranks
 
@@ -116,6 +117,7 @@ def test_an_edit_is_refused_exactly_if_tokens_would_repeat(name):
             given = tokens(before, loader_of(before, name).batch_sampler.order.take(range(count)))
             coming = tokens(after, loader_of(after, name).batch_sampler.order.take(range(count, len(after))))
             loader = loader_of(after, name)
+            cursor_of(loader.batch_sampler).data.may_pass_over = True
             with contextlib.suppress(ms.StateMismatchError), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 loader.load_state_dict(state_of(before, count, name=name))
@@ -137,6 +139,7 @@ def test_an_edit_is_refused_exactly_if_tokens_would_repeat(name):
         ({"split": "1,1,0"}, "split of web was documents 0 to"),
         ({"samples": 240}, "web anew: it was built for 1 epoch, and is now for 1 epoch and part of another"),
         ({"data_path": "1 web 3 code"}, r"was \[0.75 web, 0.25 code\], .* 12 rows of web would come again"),
+        ({"data_path": "web"}, "No token repeats, but 12 rows will never be trained on"),
         ({"data_path": "3 web 1 math"}, "math is new"),
         ({"data_path": "3 web 1 code", "replaced": True}, "code holds other data"),
     ],
@@ -147,7 +150,7 @@ def test_a_refusal_says_what_changed_and_what_to_do(edit, message):
         if edit.pop("replaced", False):
             write_documents("code", SOURCES["math"])
         loader = loader_of(build(**edit))
-        with pytest.raises(ms.StateMismatchError, match=f"(?s){message}.*Restore the setting, or pass strict"):
+        with pytest.raises(ms.StateMismatchError, match=f"(?s){message}.*Restore the .* strict=[fF]alse"):
             loader.load_state_dict(state)
         loader.load_state_dict(state, strict=False)
         return loader.consumed_samples
@@ -163,8 +166,6 @@ def test_harmless_edits_load():
         loader_of(build("3 moved 1 code")).load_state_dict(state)
         build(path_to_cache="cache")
         loader_of(build(path_to_cache="cache", defer_npy_index_mmap=True)).load_state_dict(state)
-        with pytest.warns(UserWarning, match="No token repeats, but 12 rows will never be trained on"):
-            loader_of(build("web")).load_state_dict(state)
         for samples in (400, 430):  # Both need two epochs and a part of the third.
             loader_of(build("web", samples)).load_state_dict(state_of(build("web", 380), 200))
         with pytest.raises(ms.StateMismatchError, match="built for 2 epochs and part of another, and is now for 3"):

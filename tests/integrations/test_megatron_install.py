@@ -12,7 +12,7 @@ import pytest
 from megasamplers import BatchSchedule
 from tests.support import bridge_script
 from tests.support.megatron_data import SOURCES
-from tests.support.megatron_jobs import ARGUMENTS, RUN, SCRIPT, command, joined, repeats, until
+from tests.support.megatron_jobs import ARGUMENTS, RUN, SCRIPT, command, joined, launch, repeats, until
 from tests.support.peers import ROOT
 
 pytestmark = pytest.mark.usefixtures("token_files")
@@ -100,12 +100,43 @@ def test_bridge_has_stocks_tokens_and_goes_on_with_more_ranks_than_it_has_files_
         return server.run(ranks, bridge_script.train, keys, data_path, "cyclic", stop)
 
     whole = run(2, None, None).rows()
-    jobs = [run(2, None, 3), run(1, {"original_data_parallel_size": 2}, 5), run(2, {"skip_steps": 8}, 9)]
+    jobs = [run(2, None, 3)]
+    with pytest.raises(AssertionError, match="(?s)StateMismatchError: The cyclic order .* original_data_parallel_size"):
+        run(1, {}, 5)
+    jobs += [run(1, {"original_data_parallel_size": 2}, 5), run(2, {"skip_steps": 8}, 9)]
     assert [*joined(*jobs).values()] == [whole[n] for n in range(1, 11) if n != 8]
     assert json.loads(command("plan saved --json")[1])["steps_done"] == 9
     with pytest.raises(AssertionError, match="StateMismatchError: .* would come again"):
         run(1, {"skip_steps": 8}, None, "1 web 3 code")
     assert [*run(1, None, None).rows()] == [10, 11, 12]
+
+
+@pytest.mark.parametrize("name", ["shuffled", "corpus", "sequential", "random"])
+def test_bridges_batch_type_trains_on_whole_steps_under_any_name(server, name):
+    whole, pulled_once = (
+        server.run(1, bridge_script.train, {"name": name}, "3 web 1 code", kind, None, 3, (4, 16))
+        for kind in ("single", "batch")
+    )
+    assert pulled_once.seen() == whole.seen() and [*map(len, whole.rows().values())] == [16] * 3
+
+
+def _until_hybrid_context_parallelism_pulls(keys):
+    """Its scheduler needs GPUs and packed rows, so this takes its place. It pulls once for each step."""
+    from megatron.training import training
+
+    def scheduler(iterator, config):
+        print("pulled", [[row["tokens"].tolist() for row in next(iterator)] for _ in range(2)])
+        sys.exit()
+
+    training.HybridCPDataLoaderWrapper = scheduler
+    training.get_args = lambda get=training.get_args: vars(get()).update(hybrid_context_parallel=True) or get()
+    launch(RUN, keys)
+
+
+def test_hybrid_context_parallelism_gets_whole_steps_under_a_name(server, stock):
+    output = server.run(1, _until_hybrid_context_parallelism_pulls, "name=sequential").output
+    steps = [[row for batch in stock(RUN, 1).seen()[step] for row in batch] for step in (1, 2)]
+    assert f"pulled {steps}" in output
 
 
 def test_bridge_goes_on_with_an_edited_corpus(server):
@@ -136,6 +167,8 @@ def test_a_script_imports_megatron_itself_and_that_is_when_it_is_checked(tmp_pat
         (f"skip_step=4 {SCRIPT}", "Did you mean skip_steps?"),
         (f"global_batch_size=4 {SCRIPT}", "comes from Megatron's own arguments"),
         (f"block_size=4 {SCRIPT}", "It is a setting of name=shuffled"),
+        (f"allow=[logit] {SCRIPT}", "logits"),
+        (f"original_data_path={{web:3}} {SCRIPT}", "must be a list of words"),
         (f"name=evaluation {SCRIPT}", "evaluation"),
         (SCRIPT, "neither megatron.training nor megatron.bridge"),  # The installed wheel is too old to have them.
     ],

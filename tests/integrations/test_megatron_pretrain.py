@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.megatron_data import SOURCES, write_documents
+from tests.support.megatron_data import SOURCES, VOCABULARY, write_documents
 from tests.support.megatron_jobs import CYCLIC, DATA, INTERLEAVED, RUN, command, joined, repeats, until
 
 pytestmark = pytest.mark.usefixtures("token_files")
@@ -89,7 +89,8 @@ def test_finetuning_starts_afresh_and_strict_false_goes_on_regardless(server, st
     load = f"{RUN} --load {halfway('')[0]}"
     assert server.pretrain(f"{load} --finetune", keys="").seen() == stock(RUN, 1).seen()
     job = server.pretrain(f"{load} --seed 7", keys="strict=false")
-    assert (min(job.seen()), "The seed of web was 1234" in job.output) == (7, True)
+    assert min(job.seen()) == 7 and "edits are checked" not in job.output
+    assert "any of the 48 samples trained on so far may repeat (The seed of web was 1234" in job.output
 
 
 @pytest.mark.parametrize("parallelism", ["--tensor-model-parallel-size 2", INTERLEAVED], ids=["tensor", "interleaved"])
@@ -107,11 +108,6 @@ def test_a_step_schedule_is_followed_through_a_takeover_and_a_skip_counts_its_it
     assert joined(*jobs) == {iteration: whole[iteration] for iteration in range(1, 7)}
     assert (len(whole[3]), len(whole[4])) == (4, 8)
     assert server.pretrain(f"{run} --load saved", keys="skip_steps=7").rows()[7] == whole[8]
-
-
-def test_a_schedule_that_outruns_the_dataset_is_an_error_and_not_a_second_epoch(server):
-    with pytest.raises(AssertionError, match="samples are used up"):
-        server.pretrain(f"{DATA} --step-batch-size-schedule 0:8 --train-iters 8", keys="")
 
 
 def test_iterations_keep_their_numbers_if_stock_changed_the_batch_size_on_the_way(server, stock):
@@ -235,6 +231,14 @@ def test_a_skip_hits_its_iteration_after_strict_false_with_another_batch_size(se
     run = f"{RUN} --global-batch-size 4 --train-iters 24 --load {halfway('')[0]} --exit-interval 9"
     plain, cut = (server.pretrain(run, keys=f"name=corpus strict=false {keys}").rows() for keys in ("", "skip_steps=8"))
     assert (cut[7], cut[8]) == (plain[7], plain[9])
+
+
+@pytest.mark.parametrize("pad", [-1, VOCABULARY - 1], ids=["no pad token", "the pad token ends documents too"])
+def test_a_corpus_takes_minus_one_for_padding_where_megatron_does(server, pad):
+    write_documents("padded", [5, 6, -1, -1, VOCABULARY - 1, 7, -1, 8] * 20, longest=10**6, signed=True)
+    run = f"--train-data-path padded --eval-iters 0 --global-batch-size 2 --train-iters 1 --null-tokenizer-pad-id {pad}"
+    ours, theirs = (server.pretrain(run, keys=keys) for keys in ("name=corpus", None))
+    assert ours.notes == theirs.notes and ours.seen("counted") == {1: [10]}
 
 
 def test_a_corpus_masks_the_tokenizers_padding_and_its_key_keeps_megatrons_held_out_files(server):

@@ -60,7 +60,7 @@ def forward_step(state, iterator, model):
     return model(batch["tokens"], batch["position_ids"], None, labels=batch["labels"]), loss_func
 
 
-def train(keys, data_path, dataloader_type, stop=None, iterations=12):
+def train(keys, data_path, dataloader_type, stop=None, iterations=12, sizes=(2, 8)):
     """`keys` are those of install(), or None for stock Bridge."""
     from megatron.bridge.models.gpt_provider import GPTModelProvider, local_layer_spec
     from megatron.bridge.training import config, initialize, setup
@@ -88,7 +88,7 @@ def train(keys, data_path, dataloader_type, stop=None, iterations=12):
             **dict.fromkeys(fusions.split(), False),
         ),
         train=config.TrainingConfig(
-            micro_batch_size=2, global_batch_size=8, train_iters=iterations, exit_interval=stop
+            micro_batch_size=sizes[0], global_batch_size=sizes[1], train_iters=iterations, exit_interval=stop
         ),
         validation=config.ValidationConfig(eval_iters=1, eval_interval=4),
         optimizer=config.OptimizerConfig(lr=1e-3, min_lr=0.0, use_distributed_optimizer=False),

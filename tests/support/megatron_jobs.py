@@ -21,6 +21,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from megasamplers import SamplerConfigError
 from megasamplers.cli import main as megasamplers
 from tests.support.megatron_data import VOCABULARY
 from tests.support.peers import PEERS, ROOT
@@ -98,8 +99,11 @@ class Server:
 
     def pretrain(self, arguments, ranks=1, keys=None, **environment):
         """Stock Megatron, or with `keys` (which may be empty) the same command under the launcher."""
-        command = [SCRIPT, *ARGUMENTS.split(), *shlex.split(arguments)]
-        return self.run(ranks, _command, command, None if keys is None else shlex.split(keys), **environment)
+        return self.run(ranks, launch, arguments, keys, **environment)
+
+    def refusals(self, ranks, function, *arguments):
+        """Each rank's error. A rank that has one stays alive, so its end can't be what stops the others."""
+        return [note["refusal"] for note in self.run(ranks, _refused, function, arguments).notes if "refusal" in note]
 
 
 def _start(prepare):
@@ -143,10 +147,23 @@ def _run(folder, ranks, environment, function, arguments):
         return Job([json.loads(line) for line in lines], Path(notes, "output").read_text())
 
 
-def _command(command, keys):
-    if keys is None:
-        sys.argv = command
+def _refused(function, arguments):
+    try:
+        function(*arguments)
+    except SamplerConfigError as error:
+        with open(f"{os.environ['NOTES']}/{os.environ['RANK']}.jsonl", "a") as file:
+            print(json.dumps({"refusal": str(error)}), file=file)
+
+
+def launch(arguments, keys=None, provider=None):
+    """With `provider`, the script has that in place of its own, which it is given first."""
+    sys.argv = [SCRIPT, *ARGUMENTS.split(), *shlex.split(arguments)]
+    if provider:
+        importlib.import_module("megasamplers.integrations.megatron").install(**keys)
+        script = runpy.run_path(SCRIPT)
+        script["train"](lambda sizes: provider(script["datasets"], sizes))
+    elif keys is None:
         runpy.run_path(SCRIPT, run_name="__main__")
     else:
-        sys.argv = ["megasamplers", "megatron", *keys, *command]
+        sys.argv = ["megasamplers", "megatron", *shlex.split(keys), *sys.argv]
         runpy.run_module("megasamplers", run_name="__main__")

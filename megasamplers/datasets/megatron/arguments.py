@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from megasamplers.datasets.megatron.tables import MOCK, Blend, Source
 from megasamplers.errors import SamplerConfigError
 
 PARTS = ("train", "valid", "test")
+LISTS = ("data_path", "data_args_path", "per_split_data_args_path", *(f"{part}_data_path" for part in PARTS))
 
 
 def data_paths(arguments: Mapping[str, Any]) -> tuple[dict[str, list[str] | None], str | None]:
@@ -30,6 +32,20 @@ def data_paths(arguments: Mapping[str, Any]) -> tuple[dict[str, list[str] | None
         return {part: lists[part].split() if isinstance(lists[part], str) else lists[part] for part in PARTS}, None
     except (OSError, ValueError, KeyError) as error:
         raise SamplerConfigError(f"The job's list of data paths can't be read: {error}") from None
+
+
+def checkpoint_time(folders: Iterable[Path]) -> float | None:
+    """When the first file in any of these folders was written."""
+    return min((file.stat().st_mtime for folder in folders for file in folder.glob("*")), default=None)
+
+
+def saved_list(arguments: Mapping[str, Any], saved_at: float | None) -> list[str]:
+    """The training list in a checkpoint's arguments. Of a file they hold only the name, so it must not be newer."""
+    words = data_paths(arguments)[0]["train"]
+    file = arguments.get("data_args_path") or arguments.get("per_split_data_args_path")
+    if file and (saved_at is None or max(os.stat(file).st_mtime, os.lstat(file).st_mtime) > saved_at):
+        raise SamplerConfigError(f"{file} {'may be' if saved_at is None else 'is'} newer than the checkpoint.")
+    return [str(word).strip() for word in words or ()]
 
 
 def paths_and_weights(words: list[str]) -> tuple[list[str], list[float]]:

@@ -24,6 +24,8 @@ _USE_CORPUS = f"{_RESTORE} A run that begins with name=corpus may change its mix
 class MegatronIdentity:
     """The fingerprint of a GPTDataset or a BlendedDataset, and the rule for which saved ones it can go on from."""
 
+    may_pass_over = False  # Whether an edit may leave rows behind that were never trained on.
+
     def __init__(self, blend: Blend, length: int) -> None:
         self._blend, self._length, self.fingerprint = blend, length, blend.to_json()
 
@@ -31,7 +33,15 @@ class MegatronIdentity:
         """Returns `past`, cut to today's length if it went through a longer dataset in order and got less far."""
         cut = as_skipping(past.order)
         if saved != self.fingerprint:
-            check_edit(Blend.from_json(saved), self._blend, self._length, cut, count)
+            old = Blend.from_json(saved)
+            if rows := check_edit(old, self._blend, self._length, cut, count):
+                message = f"{_edit(old, self._blend)}. No token repeats, but {rows} rows will never be trained on."
+                if not self.may_pass_over:
+                    raise StateMismatchError(
+                        f"{message}\nRestore the blend. To go on regardless, give the launcher allow=[unread_rows], "
+                        "or a loader strict=False."
+                    )
+                warnings.warn(message, stacklevel=1)
         reached = cut.reached(count)
         if is_sequential(cut) and reached <= self._length < cut.total_samples:
             return replace(past, order=SequentialOrder(self._length).skipping(cut.ranges))
@@ -48,13 +58,14 @@ def megatron_identity(dataset: Any) -> MegatronIdentity | None:
     return MegatronIdentity(blend, len(dataset)) if blend else None
 
 
-def check_edit(old: Blend, new: Blend, length: int, order: Order, count: int) -> None:
+def check_edit(old: Blend, new: Blend, length: int, order: Order, count: int) -> int:
     """Raises if `new`, with `length` indices, would give rows that `count` positions of `order` gave in `old`.
 
-    Skipped rows count as given. Of an order that goes round and round, only the latest epoch counts.
+    Skipped rows count as given. Of an order that goes round and round, only the latest epoch counts. Returns how many
+    rows the run has not had, and now never will.
     """
     if count == 0:
-        return
+        return 0
     cut = as_skipping(order)
     reached = cut.reached(count)
     past = range(cut.order.epoch_start(cut.order.epoch_at(reached - 1)), reached)
@@ -80,10 +91,11 @@ def check_edit(old: Blend, new: Blend, length: int, order: Order, count: int) ->
         for start in range(0, len(past), 2**20):
             indices = cut.order.take(past[start : start + 2**20])
             given[indices[indices >= 0]] = True
-        _compare_rows(old, new, places, changes, given[: order.total_samples], given[:length])
+        return _compare_rows(old, new, places, changes, given[: order.total_samples], given[:length])
+    return 0
 
 
-def _compare_rows(old: Blend, new: Blend, places: Any, changes: Any, given: np.ndarray, behind: np.ndarray) -> None:
+def _compare_rows(old: Blend, new: Blend, places: Any, changes: Any, given: np.ndarray, behind: np.ndarray) -> int:
     """`given` marks the old indices that the run has had, and `behind` the new ones that it will never come to."""
     old_draws, new_draws = old.draws(len(given)), new.draws(len(behind))
     repeated, passed_over = Counter[str](), 0
@@ -95,14 +107,17 @@ def _compare_rows(old: Blend, new: Blend, places: Any, changes: Any, given: np.n
         shared = min(len(seen), len(coming))
         repeated[source.path] += int(np.count_nonzero(seen[:shared] & coming[:shared]))
         passed_over += int(np.count_nonzero(~coming) - np.count_nonzero(seen[:shared] & ~coming[:shared]))
-    edit = f"The blend was {_mix(old)}, and is now {_mix(new)}"
     if repeated.total():
         path, rows = repeated.most_common(1)[0]
         raise _refusal(
-            f"{edit}. Megatron works out the past anew, so {rows} rows of {path} would come again", _USE_CORPUS
+            f"{_edit(old, new)}. Megatron works out the past anew, so {rows} rows of {path} would come again",
+            _USE_CORPUS,
         )
-    if passed_over:
-        warnings.warn(f"{edit}. No token repeats, but {passed_over} rows will never be trained on.", stacklevel=1)
+    return passed_over
+
+
+def _edit(old: Blend, new: Blend) -> str:
+    return f"The blend was {_mix(old)}, and is now {_mix(new)}"
 
 
 def _keys(blend: Blend) -> Iterator[tuple[str, int]]:

@@ -5,27 +5,34 @@ from __future__ import annotations
 import inspect
 import io
 import sys
-import warnings
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 import torch
 import yaml
 
+from megasamplers._values import whole
 from megasamplers.config.megatron import Job, bridge_job
 from megasamplers.integrations.megatron.datasets import build_datasets
 from megasamplers.integrations.megatron.external import ExternalIterator, forgotten_resume
 from megasamplers.integrations.megatron.patching import require, unknown_version, wrap
-from megasamplers.integrations.megatron.training import Saved, TrainingData
+from megasamplers.integrations.megatron.refusals import Refusals
+from megasamplers.integrations.megatron.saved import Saved
+from megasamplers.integrations.megatron.training import TrainingData
 
 Stock = Callable[..., Any]
+
+_CHECKPOINTS = ("", "non_persistent/")  # Where in the folder of a run Bridge puts them.
 
 
 class Bridge:
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = settings
+        self._refusals = Refusals()
         self._loaders: Any = None
+        self._train_state: Any = None
         self._job: Job | None = None  # While the iterators are being built, as are the next two.
         self._training_set: Any = None
         self._data: TrainingData | None = None
@@ -53,12 +60,25 @@ class Bridge:
             raise unknown_version("Bridge doesn't build its loaders in megatron.bridge.data.loaders")
         require(setup, "setup", calls="setup_data_iterators maybe_load_dataloader_state")
         self.patch_restore(setup)
+        wrap(setup, "maybe_load_dataloader_state", self._restore_on_all_ranks)
+
+    def patch_train(self, train: ModuleType) -> None:
+        require(train, "train_step")
+        wrap(train, "train_step", self._step)
+
+    def _step(self, stock: Stock, *arguments: Any, **keywords: Any) -> Any:
+        if self._train_state is not None:
+            self._refusals.check_step(self._train_state.consumed_train_samples)
+        return stock(*arguments, **keywords)
 
     def _build_iterators(self, stock: Stock, cfg: Any, train_state: Any, *others: Any, **keywords: Any) -> Any:
         size = inspect.signature(stock).bind(cfg, train_state, *others, **keywords).arguments["dp_group"].size()
         self._job, self._data = bridge_job(cfg, train_state.step, train_state.consumed_train_samples, size), None
+        self._train_state = train_state
         try:
-            iterators = stock(cfg, train_state, *others, **keywords)
+            with self._refusals.shared():
+                iterators = stock(cfg, train_state, *others, **keywords)
+                self._refusals.end = self._data.end if self._data else None
         finally:
             self._job = None
         if self._data and cfg.dataset.dataloader_type != "external":
@@ -69,7 +89,8 @@ class Bridge:
         provider = build_train_valid_test_datasets_provider
         if self._job is None:
             return stock(cfg, provider)
-        datasets = build_datasets(
+        build = partial(
+            build_datasets,
             self._job,
             self._settings,
             Saved(),
@@ -77,6 +98,7 @@ class Bridge:
             lambda: self._loaders.get_train_valid_test_num_samples(cfg),
             lambda: cfg.dataset.tokenizer,
         )
+        datasets = self._refusals.held(build, (None, None, None))
         self._training_set = datasets[0]
         return datasets
 
@@ -87,7 +109,14 @@ class Bridge:
         self._data = TrainingData(dataset, self._job, self._settings, stock(dataset, 0, *others, **keywords))
         if self._job["dataloader_type"] == "external":
             return dataset
-        return self._data if self._job.position else self._data.start(Saved())  # Bridge restores later.
+        if self._job.position:  # Bridge restores later.
+            return self._data
+        return self._refusals.held(partial(self._data.start, Saved()), None)
+
+    def _restore_on_all_ranks(self, restore: Stock, *arguments: Any, **keywords: Any) -> None:
+        with self._refusals.shared():
+            self._refusals.held(partial(restore, *arguments, **keywords), None)
+            self._refusals.end = self._data.end if self._data else None
 
     def _restore(
         self, stock: Stock, train_iterator: Any, iteration: int, dataloader_load_path: Any = None, **keywords: Any
@@ -100,7 +129,8 @@ class Bridge:
         if folder and (state := _read(f"{folder}/{name}/train_dataloader_dprank000.pt")):
             iterable.restore_state(torch.load(io.BytesIO(state), weights_only=True)["dataloader_state_dict"])
         elif isinstance(iterable, _Saving):
-            config = folder and _read(f"{folder.rpartition('/')[0] or '.'}/{name}/run_config.yaml")
+            files = (f"{folder.rpartition('/')[0] or '.'}/{under}{name}/run_config.yaml" for under in _CHECKPOINTS)
+            config = folder and next(filter(None, map(_read, files)), None)
             iterable.take_over(yaml.safe_load(config) if config else None)
         elif iterable.loader.consumed_samples == 0:
             raise forgotten_resume(iteration)
@@ -144,12 +174,7 @@ class _Saving:
 
     def take_over(self, config: Any) -> None:
         """Goes on from a checkpoint of stock Bridge, whose config has all but the number of ranks."""
-        job = self._data.job
-        if job["dataloader_type"] == "cyclic" and "original_data_parallel_size" not in self._data.settings:
-            warnings.warn(
-                "Bridge's checkpoint doesn't say how many data-parallel ranks it was made on. If that was not "
-                f"{job.data_parallel_size}, samples will repeat: give original_data_parallel_size to install().",
-                stacklevel=1,
-            )
-        ranks = int(self._data.settings.get("original_data_parallel_size", job.data_parallel_size))
-        self._data.start(Saved(None, config and bridge_job(config, job.iteration, job.position, ranks)))
+        job, given = self._data.job, self._data.settings.get("original_data_parallel_size")
+        ranks = job.data_parallel_size if given is None else whole("original_data_parallel_size", given, 1)
+        stock = config and bridge_job(config, job.iteration, job.position, ranks)
+        self._data.start(Saved(None, stock, has_ranks=given is not None))

@@ -7,37 +7,37 @@ import importlib
 import re
 from typing import Any
 
+from megasamplers._values import whole
 from megasamplers.config import build_sampler
 from megasamplers.config.keys import LOADER_KEYS
 from megasamplers.config.megatron import Job
 from megasamplers.datasets.megatron.arguments import PARTS, data_paths, paths_and_weights
 from megasamplers.errors import SamplerConfigError
+from megasamplers.integrations.megatron.refusals import LAUNCHER_KEYS
 from megasamplers.orders import SequentialOrder
 from megasamplers.tokens.corpus import Corpus
 from megasamplers.tokens.ordered import OrderedDataset
 
 _MASKS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask")
 _ROW_KEYS = ("data_path", "split", "weights", "packing", "shuffle", "eod_token", "create_attention_mask", *_MASKS)
-# Under these the script expects other rows than GPTDataset's plain ones.
-_OTHER_ROWS = ("sft", "fim_data", "dataloader_inter_document_masking", "hybrid_context_parallel")
+_NO_TOKEN = -1  # What GPTDataset takes for padding if the tokenizer has no pad token that it can use.
 
 
 class JobCorpus(Corpus):
     """A part of the job's data. As in a GPTDataset, the model doesn't learn to predict padding in the files."""
 
     sampler_settings: dict[str, Any]  # Of the training part: the keys that are left for its sampler.
-    pad_token: int | None = None
+    pad_token = _NO_TOKEN
 
     def get_in_epoch(self, index: int, epoch: int) -> Any:
         row = super().get_in_epoch(index, epoch)
-        if self.pad_token is not None:
-            row["loss_mask"][row["labels"] == self.pad_token] = 0
-            for key in ("tokens", "labels"):  # The embedding may have no place for it.
-                row[key][row[key] == self.pad_token] = 0
+        row["loss_mask"][row["labels"] == self.pad_token] = 0
+        for key in ("tokens", "labels"):  # The embedding may have no place for it.
+            row[key][row[key] == self.pad_token] = 0
         return row
 
 
-def _pad_token(tokenizer: Any, even_if_ambiguous: bool) -> int | None:
+def _pad_token(tokenizer: Any, even_if_ambiguous: bool) -> int:
     """Megatron takes no notice of one that is also another special token. Its tokenizers raise for what they lack."""
 
     def get(name: str) -> Any:
@@ -46,13 +46,12 @@ def _pad_token(tokenizer: Any, even_if_ambiguous: bool) -> int | None:
 
     others = [token for name, token in (get("special_tokens_dict") or {}).items() if name != "pad_token"]
     pad = get("pad")
-    return pad if even_if_ambiguous or pad not in (others or [get("eos"), get("eod")]) else None
+    ambiguous = pad in (others or [get("eos"), get("eod")]) and not even_if_ambiguous
+    return _NO_TOKEN if pad is None or ambiguous else pad
 
 
 def build_corpus(job: Job, settings: dict[str, Any], sizes: Any, tokenizer: Any) -> list[Any]:
     """Every rank gets all three parts, whichever the script reads on: they cost nothing until they are read."""
-    for name in (name for name in _OTHER_ROWS if job[name]):
-        raise SamplerConfigError(f"name=corpus can't give the rows that --{name.replace('_', '-')} needs. Drop one.")
     if settings.get("packing", "chunk") != "chunk":
         raise SamplerConfigError("Megatron's loop takes rows of one length, so packing must be chunk. Remove the key.")
     lists, split = data_paths(job.arguments)
@@ -66,10 +65,12 @@ def build_corpus(job: Job, settings: dict[str, Any], sizes: Any, tokenizer: Any)
     config = {name: bool(job[name]) for name in _MASKS} | {"seed": job["seed"], "seq_length": job["seq_length"]}
     config |= {"create_attention_mask": bool(job["create_attention_mask_in_dataloader"]), "split": split}
     config |= {"train_samples": job.samples} if "max_epochs" in settings else {}
-    config |= {key: value for key, value in settings.items() if key not in (*LOADER_KEYS, "strict")}
+    config |= {key: value for key, value in settings.items() if key not in (*LOADER_KEYS, *LAUNCHER_KEYS)}
     if "eod_token" not in config and any(config[name] for name in _MASKS):
         config["eod_token"] = tokenizer.eod
-    pad = _pad_token(tokenizer, job["allow_ambiguous_pad_tokens"])
+    pad = whole(
+        "pad_token", config.pop("pad_token", _pad_token(tokenizer, job["allow_ambiguous_pad_tokens"])), -(2**63)
+    )
     train = _part(config | {"data_path": lists["train"]}, "train", pad)
     train.sampler_settings = {key: value for key, value in config.items() if key not in _ROW_KEYS}
 
@@ -90,16 +91,14 @@ def build_corpus(job: Job, settings: dict[str, Any], sizes: Any, tokenizer: Any)
     return parts
 
 
-def _part(config: dict[str, Any], part: str, pad_token: int | None) -> JobCorpus:
+def _part(config: dict[str, Any], part: str, pad_token: int) -> JobCorpus:
     options = {key: config[key] for key in (*_ROW_KEYS, "seq_length", "seed") if config.get(key) is not None}
     corpus: Any = JobCorpus.from_data_path(part=part, **options)
     corpus.pad_token = pad_token
     return corpus
 
 
-def _held_out(
-    config: dict[str, Any], documents: str, part: str, samples: int | None, pad: int | None
-) -> OrderedDataset:
+def _held_out(config: dict[str, Any], documents: str, part: str, samples: int | None, pad: int) -> OrderedDataset:
     """As many rows as Megatron asks for, in the training's mix, or else each row once. Megatron's loader reads them."""
     corpus = _part(config, documents, pad)
     corpus.part = part  # Files of its own are read whole, as a training part without a split is.

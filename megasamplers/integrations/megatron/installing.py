@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import sys
 from typing import Any
 
@@ -13,6 +14,7 @@ from megasamplers.errors import SamplerConfigError
 from megasamplers.integrations.megatron.bridge import Bridge
 from megasamplers.integrations.megatron.lm import MegatronLM
 from megasamplers.integrations.megatron.patching import after_import, unknown_version
+from megasamplers.integrations.megatron.refusals import LAUNCHER_KEYS, RISKS
 
 # Megatron counts its iterations by these, so a second value could only disagree.
 _MEGATRONS = (
@@ -35,7 +37,9 @@ def install(**config: Any) -> None:
 
     Args:
         **config: A config's keys, such as `name="corpus"` or `skip_steps=[41200]`. Batch sizes and ranks come from
-            Megatron. With `strict=False`, a checkpoint that would be refused gives its position alone.
+            Megatron. With `strict=False`, a checkpoint that would be refused gives its position alone. `allow` lists
+            single refusals to lift, as their errors name them. `original_data_path` says what data a job of stock
+            Megatron had, where its checkpoint no longer shows that.
 
     Raises:
         SamplerConfigError: For an unknown key, or a Megatron whose functions are not as this release knows them. If
@@ -48,12 +52,16 @@ def install(**config: Any) -> None:
     """
     global _installed
     given = {key: value for key, value in flat_settings(config, {}).items() if value is not None}
+    risks = {*_settings.get("allow", ()), *(choice("allow", risk, RISKS) for risk in _words("allow", given))}
+    given.pop("allow", None)
+    if "original_data_path" in given:
+        given["original_data_path"] = _words("original_data_path", given)
     for key in sorted(given.keys() & _settings.keys()):
         if given[key] != _settings[key]:
             raise SamplerConfigError(
                 f"{key} is given twice, as {shown(_settings[key])} and {shown(given[key])}. Keep one."
             )
-    settings = _checked(_settings | given)
+    settings = _checked(_settings | given | {"allow": risks})
     if not _installed:
         if not any(
             name in sys.modules or importlib.util.find_spec(name) for name in ("megatron.training", "megatron.bridge")
@@ -63,18 +71,30 @@ def install(**config: Any) -> None:
         after_import("megatron.training", MegatronLM(_settings).patch)
         after_import("megatron.bridge.data.loaders", bridge.patch_loaders)
         after_import("megatron.bridge.training.checkpointing", bridge.patch_restore)
+        after_import("megatron.bridge.training.train", bridge.patch_train)
         after_import("megatron.bridge.training.setup", bridge.patch_setup)
         _installed = True
     _settings.update(settings)
+
+
+def _words(key: str, settings: dict[str, Any]) -> list[str]:
+    """A list, or text with spaces between its words."""
+    value = settings.get(key, [])
+    words = value if isinstance(value, list | tuple) else value.split() if isinstance(value, str) else [value]
+    if not all(isinstance(word, str | int | float | os.PathLike) for word in words):
+        raise SamplerConfigError(f"{key}={shown(value)} must be a list of words, or text with spaces between them.")
+    return [str(word).strip() for word in words]
 
 
 def _checked(settings: dict[str, Any]) -> dict[str, Any]:
     """A typo should end the job now, and not after the model has been loaded."""
     if "name" in settings:
         settings["name"] = choice("name", settings["name"], [name for name in NAMES if name not in _NOT_FOR_TRAINING])
+    if settings.get("original_data_path") == []:
+        raise SamplerConfigError("original_data_path is empty. Give the job's weights and files, as for --data-path.")
     if "strict" in settings:
         settings["strict"] = flag("strict", settings["strict"])
-    known = {*NAMES[settings.get("name", "random")].keys, *LOADER_KEYS, "name", "strict"} - {*_MEGATRONS}
+    known = {*NAMES[settings.get("name", "random")].keys, *LOADER_KEYS, "name", *LAUNCHER_KEYS} - {*_MEGATRONS}
     for key in settings:
         if key in _MEGATRONS:
             raise SamplerConfigError(f"{key} comes from Megatron's own arguments. Set it there, and remove it here.")

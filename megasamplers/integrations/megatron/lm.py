@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -11,9 +14,12 @@ import torch.distributed as dist
 
 from megasamplers.compat.megatron_lm import build_pretraining_data_loader
 from megasamplers.config.megatron import RECORD, Job
+from megasamplers.datasets.megatron.arguments import checkpoint_time
 from megasamplers.integrations.megatron.datasets import build_datasets
 from megasamplers.integrations.megatron.patching import require, unknown_version, wrap
-from megasamplers.integrations.megatron.training import Saved, TrainingData
+from megasamplers.integrations.megatron.refusals import Refusals
+from megasamplers.integrations.megatron.saved import Saved
+from megasamplers.integrations.megatron.training import TrainingData
 
 Stock = Callable[..., Any]
 
@@ -21,6 +27,7 @@ Stock = Callable[..., Any]
 class MegatronLM:
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = settings
+        self._refusals = Refusals()
         self._saved_arguments: dict[str, Any] | None = None
         self._training_set: Any = None  # From when it is built until its loader is.
         self._data: TrainingData | None = None  # Of any virtual stage, because all have the same state.
@@ -35,6 +42,8 @@ class MegatronLM:
         require(training, "get_args")
         require(training, "get_train_valid_test_num_samples")
         require(training, "build_train_valid_test_data_loaders", calls=builders)
+        require(training, "build_train_valid_test_data_iterators", calls="build_train_valid_test_data_loaders")
+        require(training, "train_step")
         require(training, "build_pretraining_data_loader", "dataset consumed_samples")
         require(training, "build_train_valid_test_datasets", "build_train_valid_test_datasets_provider ...")
         require(training, "save_checkpoint_and_time", calls="save_checkpoint")
@@ -42,6 +51,8 @@ class MegatronLM:
         require(checkpointing, "load_checkpoint", calls="check_checkpoint_args")
         require(checkpointing, "check_checkpoint_args", "checkpoint_args ...")
         self._training: Any = training
+        wrap(training, "build_train_valid_test_data_loaders", self._build_loaders)
+        wrap(training, "train_step", self._step)
         wrap(training, "build_train_valid_test_datasets", self._build_datasets)
         wrap(training, "build_pretraining_data_loader", self._build_loader)
         wrap(checkpointing, "check_checkpoint_args", self._note_checkpoint)
@@ -58,7 +69,10 @@ class MegatronLM:
     def _saved(self, job: Job) -> Saved:
         if self._saved_arguments is None:
             return Saved()
-        return Saved(self._saved_arguments.get(RECORD), self._as_job(self._saved_arguments, job.iteration))
+        folders = (f"{job['load']}/non_persistent", job["non_persistent_global_ckpt_dir"], job["load"])
+        saved_at = checkpoint_time(Path(f"{folder}/iter_{job.iteration:07d}") for folder in folders if folder)
+        stock = replace(self._as_job(self._saved_arguments, job.iteration), saved_at=saved_at)
+        return Saved(self._saved_arguments.get(RECORD), stock)
 
     def _note_checkpoint(self, stock: Stock, checkpoint_args: Any, *others: Any, **keywords: Any) -> Any:
         """Megatron calls this on every rank, except under --finetune."""
@@ -67,9 +81,20 @@ class MegatronLM:
         setattr(self._training.get_args(), RECORD, self._saved_arguments.get(RECORD))
         return stock(checkpoint_args, *others, **keywords)
 
+    def _build_loaders(self, stock: Stock, *arguments: Any, **keywords: Any) -> Any:
+        with self._refusals.shared():
+            loaders = stock(*arguments, **keywords)
+            self._refusals.end = self._data.end if self._data else None
+        return loaders
+
+    def _step(self, stock: Stock, *arguments: Any, **keywords: Any) -> Any:
+        self._refusals.check_step(self._training.get_args().consumed_train_samples)
+        return stock(*arguments, **keywords)
+
     def _build_datasets(self, stock: Stock, provider: Callable[..., Any], *others: Any, **keywords: Any) -> Any:
         job = self._job()
-        datasets = build_datasets(
+        build = partial(
+            build_datasets,
             job,
             self._settings,
             self._saved(job),
@@ -77,6 +102,7 @@ class MegatronLM:
             self._training.get_train_valid_test_num_samples,
             lambda: sys.modules["megatron.training"].get_tokenizer(),
         )
+        datasets = self._refusals.held(build, (None, None, None))
         self._training_set = None if job["skip_train"] else datasets[0]
         return datasets
 
@@ -88,7 +114,7 @@ class MegatronLM:
             self._training_set = None
             later_stage = self._data is not None and self._data.job.iteration == job.iteration
             self._data = TrainingData(dataset, job, self._settings, stock(dataset, 0))
-            return self._data.start(self._saved(job), quiet=later_stage)
+            return self._refusals.held(partial(self._data.start, self._saved(job), quiet=later_stage), None)
         began = self._data.validation_layout if self._data else None
         if (
             job["dataloader_type"] != "cyclic"
