@@ -190,6 +190,14 @@ def test_a_short_last_batch_counts_as_its_length():
     assert ([len(batch) for batch in sampler], sampler.consumed_samples) == ([4, 4, 2], 10)
 
 
+def test_bridges_process_seed_gives_way_to_the_saved_one_with_strict_false_too():
+    first = bridge.MegatronPretrainingBatchSampler(20, 8, 2, 4, 0, 1, seed=torch.initial_seed() ^ 1)
+    with pytest.warns(UserWarning, match="Pass a seed"):
+        second = bridge.MegatronPretrainingBatchSampler(20, 0, 2, 4, 0, 1)
+    second.load_state_dict(first.state_dict(), strict=False)
+    assert list(second) == list(first)
+
+
 def test_bridges_process_seed_warns_and_gives_way_to_the_saved_one():
     def build(process_seed, total=20):
         with torch.random.fork_rng(), pytest.warns(UserWarning, match="seed=None"):

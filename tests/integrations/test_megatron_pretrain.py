@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.megatron_data import SOURCES, VOCABULARY, write_documents
-from tests.support.megatron_jobs import CYCLIC, DATA, INTERLEAVED, RUN, command, joined, repeats, until
+from tests.support.megatron_jobs import CYCLIC, DATA, INTERLEAVED, RUN, command, joined, launch, repeats, until
 
 pytestmark = pytest.mark.usefixtures("token_files")
 
@@ -233,19 +233,28 @@ def test_a_skip_hits_its_iteration_after_strict_false_with_another_batch_size(se
     assert (cut[7], cut[8]) == (plain[7], plain[9])
 
 
-@pytest.mark.parametrize("pad", [-1, VOCABULARY - 1], ids=["no pad token", "the pad token ends documents too"])
-def test_a_corpus_takes_minus_one_for_padding_where_megatron_does(server, pad):
-    write_documents("padded", [5, 6, -1, -1, VOCABULARY - 1, 7, -1, 8] * 20, longest=10**6, signed=True)
-    run = f"--train-data-path padded --eval-iters 0 --global-batch-size 2 --train-iters 1 --null-tokenizer-pad-id {pad}"
-    ours, theirs = (server.pretrain(run, keys=keys) for keys in ("name=corpus", None))
+def _without_a_pad_token(arguments, keys):
+    from megatron.core.tokenizers.text.libraries.null_tokenizer import NullTokenizer
+
+    del NullTokenizer.pad_id
+    launch(arguments, keys)
+
+
+@pytest.mark.parametrize("script", [_without_a_pad_token, launch], ids=["no pad token", "it ends documents too"])
+def test_a_corpus_takes_minus_one_for_padding_where_megatron_does(server, script):
+    eod = VOCABULARY - 1
+    write_documents("padded", [5, 6, -1, -1, eod, 7, -1, 8] * 20, longest=10**6, signed=True)
+    run = f"--train-data-path padded --eval-iters 0 --global-batch-size 2 --train-iters 1 --null-tokenizer-pad-id {eod}"
+    ours, theirs = (server.run(1, script, run, keys) for keys in ("name=corpus", None))
     assert ours.notes == theirs.notes and ours.seen("counted") == {1: [10]}
 
 
-def test_a_corpus_masks_the_tokenizers_padding_and_its_key_keeps_megatrons_held_out_files(server):
+@pytest.mark.parametrize(("option", "key"), [("--null-tokenizer-pad-id 7", ""), ("", "pad_token=7")])
+def test_a_corpus_masks_the_tokenizers_padding_and_its_key_keeps_megatrons_held_out_files(server, option, key):
     write_documents("padded", [5, 7] * 400)
     paths = "--train-data-path web --valid-data-path padded --test-data-path padded"
-    run = f"{paths} --global-batch-size 2 --train-iters 1 --null-tokenizer-pad-id 7"
-    job = server.pretrain(run, keys="name=corpus data_path=padded")
+    run = f"{paths} --global-batch-size 2 --train-iters 1 {option}"
+    job = server.pretrain(run, keys=f"name=corpus data_path=padded {key}")
     for training in (True, False):
         labels = [label for row in job.seen("labels", training)[1][0] for label in row]
         assert ({*labels}, job.seen("counted", training)[1][0]) == ({0, 5}, labels.count(5))

@@ -7,6 +7,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -34,15 +35,18 @@ def data_paths(arguments: Mapping[str, Any]) -> tuple[dict[str, list[str] | None
         raise SamplerConfigError(f"The job's list of data paths can't be read: {error}") from None
 
 
+def list_file(arguments: Mapping[str, Any]) -> str | None:
+    return arguments.get("data_args_path") or arguments.get("per_split_data_args_path")
+
+
 def checkpoint_time(folders: Iterable[Path]) -> float | None:
-    """When the first file in any of these folders was written."""
-    return min((file.stat().st_mtime for folder in folders for file in folder.glob("*")), default=None)
+    """When the earliest of these was written, going by a few of its files: it may have thousands."""
+    return min((file.lstat().st_mtime for folder in folders for file in islice(folder.glob("*"), 4)), default=None)
 
 
 def saved_list(arguments: Mapping[str, Any], saved_at: float | None) -> list[str]:
     """The training list in a checkpoint's arguments. Of a file they hold only the name, so it must not be newer."""
-    words = data_paths(arguments)[0]["train"]
-    file = arguments.get("data_args_path") or arguments.get("per_split_data_args_path")
+    words, file = data_paths(arguments)[0]["train"], list_file(arguments)
     if file and (saved_at is None or max(os.stat(file).st_mtime, os.lstat(file).st_mtime) > saved_at):
         raise SamplerConfigError(f"{file} {'may be' if saved_at is None else 'is'} newer than the checkpoint.")
     return [str(word).strip() for word in words or ()]

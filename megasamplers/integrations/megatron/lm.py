@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from megasamplers.compat.megatron_lm import build_pretraining_data_loader
 from megasamplers.config.megatron import RECORD, Job
-from megasamplers.datasets.megatron.arguments import checkpoint_time
+from megasamplers.datasets.megatron.arguments import checkpoint_time, list_file
 from megasamplers.integrations.megatron.datasets import build_datasets
 from megasamplers.integrations.megatron.patching import require, unknown_version, wrap
 from megasamplers.integrations.megatron.refusals import Refusals
@@ -69,10 +69,12 @@ class MegatronLM:
     def _saved(self, job: Job) -> Saved:
         if self._saved_arguments is None:
             return Saved()
-        folders = (f"{job['load']}/non_persistent", job["non_persistent_global_ckpt_dir"], job["load"])
-        saved_at = checkpoint_time(Path(f"{folder}/iter_{job.iteration:07d}") for folder in folders if folder)
-        stock = replace(self._as_job(self._saved_arguments, job.iteration), saved_at=saved_at)
-        return Saved(self._saved_arguments.get(RECORD), stock)
+        record, stock = self._saved_arguments.get(RECORD), self._as_job(self._saved_arguments, job.iteration)
+        if record is None and list_file(stock.arguments):
+            roots = (job["load"], f"{job['load']}/non_persistent", job["non_persistent_global_ckpt_dir"])
+            folders = (Path(f"{root}/iter_{job.iteration:07d}") for root in roots if root)
+            stock = replace(stock, saved_at=checkpoint_time(folders))
+        return Saved(record, stock)
 
     def _note_checkpoint(self, stock: Stock, checkpoint_args: Any, *others: Any, **keywords: Any) -> Any:
         """Megatron calls this on every rank, except under --finetune."""

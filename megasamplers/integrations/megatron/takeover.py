@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from megasamplers.config.megatron import Job
-from megasamplers.datasets.megatron.arguments import LISTS, data_paths, paths_and_weights, saved_list
+from megasamplers.datasets.megatron.arguments import LISTS, data_paths, list_file, paths_and_weights, saved_list
 from megasamplers.datasets.megatron.tables import Blend, describe, parts_of
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.integrations.megatron.refusals import allows
@@ -59,7 +59,7 @@ def _list_of(stock: Job, job: Job, given: list[str] | None) -> list[str]:
         gone = not all("://" in path or os.path.exists(f"{path}.idx") for path in paths_and_weights(saved)[0])
         return _words(job) if gone and _wherever(saved) == _wherever(_words(job)) else saved
     # A list in a file may have been edited while the job ran, but one on the command line is certain.
-    if not (stock["data_args_path"] or stock["per_split_data_args_path"]) and _shares(given) != _shares(saved):
+    if not list_file(stock.arguments) and _shares(given) != _shares(saved):
         raise SamplerConfigError(
             f"original_data_path is '{' '.join(given)}', but the checkpoint says that the job had '{' '.join(saved)}'."
             "\nGive those weights in that order, and change only where the files lie."
