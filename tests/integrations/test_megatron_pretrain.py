@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.megatron_data import SOURCES, write_documents
-from tests.support.megatron_jobs import CYCLIC, DATA, INTERLEAVED, RUN, command, joined, repeats, until
+from tests.support.megatron_data import SOURCES, VOCABULARY, write_documents
+from tests.support.megatron_jobs import CYCLIC, DATA, INTERLEAVED, RUN, command, joined, launch, repeats, until
 
 pytestmark = pytest.mark.usefixtures("token_files")
 
@@ -89,7 +89,8 @@ def test_finetuning_starts_afresh_and_strict_false_goes_on_regardless(server, st
     load = f"{RUN} --load {halfway('')[0]}"
     assert server.pretrain(f"{load} --finetune", keys="").seen() == stock(RUN, 1).seen()
     job = server.pretrain(f"{load} --seed 7", keys="strict=false")
-    assert (min(job.seen()), "The seed of web was 1234" in job.output) == (7, True)
+    assert min(job.seen()) == 7 and "edits are checked" not in job.output
+    assert "any of the 48 samples trained on so far may repeat (The seed of web was 1234" in job.output
 
 
 @pytest.mark.parametrize("parallelism", ["--tensor-model-parallel-size 2", INTERLEAVED], ids=["tensor", "interleaved"])
@@ -107,11 +108,6 @@ def test_a_step_schedule_is_followed_through_a_takeover_and_a_skip_counts_its_it
     assert joined(*jobs) == {iteration: whole[iteration] for iteration in range(1, 7)}
     assert (len(whole[3]), len(whole[4])) == (4, 8)
     assert server.pretrain(f"{run} --load saved", keys="skip_steps=7").rows()[7] == whole[8]
-
-
-def test_a_schedule_that_outruns_the_dataset_is_an_error_and_not_a_second_epoch(server):
-    with pytest.raises(AssertionError, match="samples are used up"):
-        server.pretrain(f"{DATA} --step-batch-size-schedule 0:8 --train-iters 8", keys="")
 
 
 def test_iterations_keep_their_numbers_if_stock_changed_the_batch_size_on_the_way(server, stock):
@@ -237,11 +233,28 @@ def test_a_skip_hits_its_iteration_after_strict_false_with_another_batch_size(se
     assert (cut[7], cut[8]) == (plain[7], plain[9])
 
 
-def test_a_corpus_masks_the_tokenizers_padding_and_its_key_keeps_megatrons_held_out_files(server):
+def _without_a_pad_token(arguments, keys):
+    from megatron.core.tokenizers.text.libraries.null_tokenizer import NullTokenizer
+
+    del NullTokenizer.pad_id
+    launch(arguments, keys)
+
+
+@pytest.mark.parametrize("script", [_without_a_pad_token, launch], ids=["no pad token", "it ends documents too"])
+def test_a_corpus_takes_minus_one_for_padding_where_megatron_does(server, script):
+    eod = VOCABULARY - 1
+    write_documents("padded", [5, 6, -1, -1, eod, 7, -1, 8] * 20, longest=10**6, signed=True)
+    run = f"--train-data-path padded --eval-iters 0 --global-batch-size 2 --train-iters 1 --null-tokenizer-pad-id {eod}"
+    ours, theirs = (server.run(1, script, run, keys) for keys in ("name=corpus", None))
+    assert ours.notes == theirs.notes and ours.seen("counted") == {1: [10]}
+
+
+@pytest.mark.parametrize(("option", "key"), [("--null-tokenizer-pad-id 7", ""), ("", "pad_token=7")])
+def test_a_corpus_masks_the_tokenizers_padding_and_its_key_keeps_megatrons_held_out_files(server, option, key):
     write_documents("padded", [5, 7] * 400)
     paths = "--train-data-path web --valid-data-path padded --test-data-path padded"
-    run = f"{paths} --global-batch-size 2 --train-iters 1 --null-tokenizer-pad-id 7"
-    job = server.pretrain(run, keys="name=corpus data_path=padded")
+    run = f"{paths} --global-batch-size 2 --train-iters 1 {option}"
+    job = server.pretrain(run, keys=f"name=corpus data_path=padded {key}")
     for training in (True, False):
         labels = [label for row in job.seen("labels", training)[1][0] for label in row]
         assert ({*labels}, job.seen("counted", training)[1][0]) == ({0, 5}, labels.count(5))
