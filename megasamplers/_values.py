@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import numbers
 import re
@@ -35,6 +36,19 @@ def differences(saved: Any, current: Any, name: str = "the fingerprint") -> Iter
             yield from differences(saved.get(key), current.get(key), key)
     elif saved != current:
         yield f"{name} was {shown(saved)}, and is {shown(current)} now"
+
+
+@contextlib.contextmanager
+def all_or_nothing(*objects: Any) -> Iterator[None]:
+    """An error puts the attributes of these objects back as they were."""
+    before = [(each, dict(vars(each))) for each in objects]
+    try:
+        yield
+    except BaseException:
+        for each, attributes in before:
+            vars(each).clear()
+            vars(each).update(attributes)
+        raise
 
 
 def number(name: str, value: Any) -> Decimal:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from megasamplers._values import MAX_SAMPLES, differences, shown, whole
+from megasamplers._values import MAX_SAMPLES, all_or_nothing, differences, shown, whole
 from megasamplers.datasets.views import Views
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.orders import Order, ShuffledOrder
@@ -34,10 +34,10 @@ if TYPE_CHECKING:
 class CorpusSampler(PretrainingSampler):
     """Trains on a corpus whose mix may change, at a restart or through `reweight`."""
 
-    def __init__(self, corpus: Corpus, mix: MixSettings, **options: Any) -> None:
-        self.corpus, self._mix, self._warned = corpus, mix, False
+    def __init__(self, corpus: Corpus, mix_of: Callable[[Corpus], MixSettings], **options: Any) -> None:
+        self.corpus, self._mix_of, self._mix, self._warned = corpus, mix_of, mix_of(corpus), False
         self._asked_early: dict[int, np.ndarray] = {}  # By step. A trainer may load its checkpoint later.
-        super().__init__(mix.order(), **{"layout": "mixed", **options})
+        super().__init__(self._mix.order(), **{"layout": "mixed", **options})
         self._attach(corpus, None)
 
     def reweight(self, weights: Mapping[str, float], at_step: int | None = None) -> None:
@@ -58,6 +58,15 @@ class CorpusSampler(PretrainingSampler):
         """The next to begin."""
         steps = self._cursor.plan.steps
         return steps.count(steps.ceil(self._cursor.count)) + 1
+
+    def _load(self, count: int, past: Plan | None) -> None:
+        saved = past and as_skipping(past.order).order
+        with all_or_nothing(self, self.corpus):
+            if isinstance(saved, CorpusOrder) and self.corpus.use_rows_as_saved(saved.sources):
+                self._mix = self._mix_of(self.corpus)
+                self._order = self._mix.order()
+                vars(self)["total_samples"] = len(self.corpus)
+            super()._load(count, past)
 
     def _order_after(self, layout: Layout, steps: Steps, count: int, past: Plan | None) -> Order:
         cut = as_skipping(self._skips.cut(self._order, steps, None))

@@ -93,6 +93,11 @@ class PretrainingSampler(AssignableSizes):
     def _order_for(self, layout: Layout, count: int) -> Order:
         return self._order
 
+    def _resize(self, total_samples: int) -> None:
+        super()._resize(total_samples)
+        if "total_samples" in (arguments := {name: getattr(self._order, name) for name in self._order.arguments}):
+            self._order = type(self._order)(**arguments | {"total_samples": total_samples})
+
     def _attach(self, dataset: Any, identity: Any) -> None:
         super()._attach(dataset, identity)
         if not self._costs and (self._layout == "balanced" or hasattr(type(dataset), "row_sizes")):

@@ -27,7 +27,7 @@ def test_a_config_gives_the_batches_that_it_always_has(record):
 @pytest.mark.parametrize("record", records("state-v1.jsonl"), ids=lambda record: record["sampler"])
 def test_state_of_format_1_loads_on_another_layout(record):
     (kind,) = (kind for kind in KINDS if kind.name == record["sampler"])
-    sampler = kind(rank=1, size=3, micro=1)
+    sampler = kind(rank=1, size=3, micro=1, **{"batches_per_step": 3} if kind.packed else {})
     sampler.load_state_dict(record["state"])
     assert take(sampler, len(record["batches"])) == record["batches"]
 

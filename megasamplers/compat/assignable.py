@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from megasamplers._values import MAX_GLOBAL_BATCH, flag, optional_whole, whole
+from megasamplers._values import MAX_GLOBAL_BATCH, all_or_nothing, flag, optional_whole, whole
 from megasamplers.compat.own_loop import batches_from_own_loop
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.loading.frameworks import StatefulPass, batch_size_for_deepspeed
@@ -202,15 +202,24 @@ class AssignableSizes(Assignable, FixedSizeSampler):
             SamplerConfigError: If the ranks' micro-batches don't divide it. Nothing changes then.
         """
         cursor = self._planned()
-        before = [(part, dict(vars(part))) for part in (self, cursor)]
-        try:
+        with all_or_nothing(self, cursor):
             self.global_batch_size = new_global_batch_size
             self._begin_at(self._ranks, cursor.step_start, cursor.plan)
-        except SamplerConfigError:
-            for part, attributes in before:
-                vars(part).clear()
-                vars(part).update(attributes)
-            raise
+
+    def _load(self, count: int, past: Plan | None) -> None:
+        """A dataset whose rows have changed since the release that began a run goes back to that run's."""
+        cursor = self._planned()
+        dataset: Any = getattr(cursor.data, "dataset", None)
+        if not (past and hasattr(type(dataset), "as_saved")) or (earlier := dataset.as_saved(past.data)) is None:
+            return super()._load(count, past)
+        with all_or_nothing(self, cursor, cursor.data, dataset):
+            vars(dataset).update(vars(earlier))
+            cursor.data.fingerprint = past.data
+            self._resize(len(dataset))
+            super()._load(count, past)
+
+    def _resize(self, total_samples: int) -> None:
+        vars(self)["total_samples"] = total_samples
 
 
 class AssignableBudget(Assignable, BudgetSampler):

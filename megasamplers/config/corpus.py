@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -74,23 +75,29 @@ def corpus_sampler(
 ) -> CorpusSampler | HeldOutSampler:
     from megasamplers.tokens.data_path import part_named
 
-    seed, stages = whole("seed", seed, 0, 2**64 - 1), {0: _first_weights(corpus, weights, temperature)}
+    seed = whole("seed", seed, 0, 2**64 - 1)
+    if part_named(part or corpus.part or "train") == "train":
+        mix_of = functools.partial(_mix, seed, weights, temperature, changes, max_epochs, train_samples)
+        return CorpusSampler(corpus, mix_of, micro_batch_size=micro_batch_size, **extras)
+    # One config serves all parts, and what it says about the course of the run is for training alone.
+    options = {key: value for key, value in extras.items() if key in _HELD_OUT_KEYS}
+    if size := checked_size("global_batch_size", options.get("global_batch_size")):
+        options["global_batch_size"] = as_schedule(size).thresholds[-1][1]
+    mix = _mix(seed, weights, temperature, None, None, None, corpus)
+    return HeldOutSampler(corpus, mix, micro_batch_size=micro_batch_size, **options)
+
+
+def _mix(
+    seed: int, weights: Any, temperature: Any, changes: Any, max_epochs: Any, train_samples: Any, corpus: Corpus
+) -> MixSettings:
+    stages = {0: _first_weights(corpus, weights, temperature)}
     fingerprints = zip(corpus.names, corpus.fingerprint.values(), strict=True)
     sources = [Source(name, **fingerprint) for name, fingerprint in fingerprints]
-    if part_named(part or corpus.part or "train") != "train":
-        # One config serves all parts, and what it says about the course of the run is for training alone.
-        options = {key: value for key, value in extras.items() if key in _HELD_OUT_KEYS}
-        if size := checked_size("global_batch_size", options.get("global_batch_size")):
-            options["global_batch_size"] = as_schedule(size).thresholds[-1][1]
-        mix = MixSettings(seed, sources, stages, None)
-        return HeldOutSampler(corpus, mix, micro_batch_size=micro_batch_size, **options)
-
     given = list(changes.items()) if isinstance(changes, Mapping) else pairs("changes", changes or ())
     later = {whole("a position in changes", n): corpus.weights_from(w, f"changes[{n}]", others=0) for n, w in given}
     if len(later) != len(given):
         raise SamplerConfigError("changes names one position twice. Give each position one set of weights.")
-    mix = MixSettings(seed, sources, stages | later, _caps(corpus, max_epochs, train_samples))
-    return CorpusSampler(corpus, mix, micro_batch_size=micro_batch_size, **extras)
+    return MixSettings(seed, sources, stages | later, _caps(corpus, max_epochs, train_samples))
 
 
 def _first_weights(corpus: Corpus, weights: Any, temperature: Any) -> np.ndarray:

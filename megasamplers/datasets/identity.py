@@ -18,7 +18,8 @@ from megasamplers.sampling.sampler import Sampler, attach, cursor_of
 class Identity:
     """A dataset's fingerprint, and the rule for which saved ones it can go on from."""
 
-    def __init__(self, fingerprint: Any) -> None:
+    def __init__(self, fingerprint: Any, dataset: Any) -> None:
+        self.dataset = dataset if hasattr(type(dataset), "as_saved") else None  # A load may have to change that one.
         try:
             self.fingerprint = json.loads(json.dumps(fingerprint, allow_nan=False))
         except (TypeError, ValueError) as error:
@@ -35,7 +36,7 @@ class Identity:
 
 def identity_of(dataset: Any) -> Identity | MegatronIdentity | None:
     fingerprint = getattr(dataset, "fingerprint", None) if knows_epochs(dataset) else None
-    return megatron_identity(dataset) if fingerprint is None else Identity(fingerprint)
+    return megatron_identity(dataset) if fingerprint is None else Identity(fingerprint, dataset)
 
 
 def introduce(sampler: Sampler, dataset: Any) -> None:

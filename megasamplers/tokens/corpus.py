@@ -8,7 +8,7 @@ import math
 import os
 import warnings
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -21,6 +21,7 @@ from megasamplers.datasets.identity import check_epochs_are_kept, identity_of, k
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders.base import groups
 from megasamplers.orders.blended import MAX_SOURCES
+from megasamplers.orders.corpus import Source
 from megasamplers.sampling.costs import RowSizes, row_sizes_of
 from megasamplers.tokens.chunked import ChunkedDataset
 from megasamplers.tokens.data_path import Entry, part_named, read_entries
@@ -219,6 +220,24 @@ class Corpus(Dataset[Any]):
         unique = {name: places for name, places in files.items() if len(places) == 1}
         gone = {spell(name): [] for name in self._left_out for spell in (os.path.basename, os.path.abspath)}  # type: ignore[var-annotated]
         return gone | unique | labels | {name: [place] for place, name in enumerate(self.names)}
+
+    def use_rows_as_saved(self, saved: Sequence[Source]) -> bool:
+        """Gives each source the rows that it had in the release that began the run. Says whether any has changed."""
+        packed = {name: rows for name, rows in self.sources.items() if isinstance(rows, PackedDataset)}
+        known: dict[str, list[dict[str, Any]]] = {}
+        for source in saved if packed else ():
+            known.setdefault(source.identity, []).append(source._asdict())
+        earlier = {}
+        for name, rows in packed.items():
+            found = map(rows.as_saved, known.get(Source("", 0, **rows.fingerprint).identity, ()))
+            if (twin := next((each for each in found if each is not None), None)) is not None:
+                earlier[name] = twin
+        if earlier:
+            weights = self.weights
+            self._set_sources(self.sources | earlier, self.part, self.labels, self._left_out)
+            self.weights = weights
+            vars(self).pop("fingerprint", None)
+        return bool(earlier)
 
     @property
     def is_weighted(self) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from megasamplers import kernels
-from megasamplers._values import choice, whole
+from megasamplers._values import choice, flag, whole
 from megasamplers.errors import SamplerConfigError
 from megasamplers.kernels import twin
 from megasamplers.orders.base import digest
@@ -46,6 +46,7 @@ class PackedDataset(Dataset[dict[str, Any]]):
         pad_token: The token that does so.
         document_range: `(first, stop)`, to use only those documents. They keep their numbers. In a file of sentences it
             counts those, as IndexedDocuments does, and a document goes where its last sentence does.
+        join_sentences: With False, each sentence of such a file is packed by itself.
 
     Raises:
         SamplerConfigError: For a bad argument, a document that is too long, or damaged documents.
@@ -70,6 +71,7 @@ class PackedDataset(Dataset[dict[str, Any]]):
         multiple: int = 1,
         pad_token: int = 0,
         document_range: tuple[int, int] | None = None,
+        join_sentences: bool = True,
     ) -> None:
         self.max_length, self.seed = whole("max_length", max_length, 1, 2**24), whole("seed", seed, 0, 2**64 - 1)
         self.format, self.pad_token = choice("format", format, FORMATS), whole("pad_token", pad_token)
@@ -80,7 +82,7 @@ class PackedDataset(Dataset[dict[str, Any]]):
         self._given_range = first, stop = self._given.checked_range(document_range)
         if self.multiple > 1 and "seq_lengths" in self._given.columns():
             raise self._no_room_for_padding()
-        if store := joined(self._given):
+        if flag("join_sentences", join_sentences) and (store := joined(self._given)):
             self._pack(store, store.holding(first), store.holding(stop))
         else:
             self._pack(self._given, first, stop)

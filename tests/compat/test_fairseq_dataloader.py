@@ -103,7 +103,8 @@ def test_an_endless_loader_walks_the_same_stream_in_one_pass():
 def test_it_resumes_after_every_step_on_another_number_of_ranks():
     whole, loaders = dealt(on_ranks(1, Speech(), True, 24), 50), on_ranks(2, Speech(), True, 24)
     for step, _ in enumerate(itertools.islice(zip(*map(stream, loaders), strict=True), 20), 1):
-        state, resumed = json.loads(json.dumps(loaders[1].state_dict())), on_ranks(3, Speech(), True, 24)
+        state = json.loads(json.dumps(loaders[1].state_dict()))
+        resumed = on_ranks(3, Speech(), True, 24, batches_per_step=3)
         for loader in resumed:
             loader.load_state_dict(state)
         counted = on_ranks(3, Speech(), True, 24, consumed_samples=state["consumed_samples"])

@@ -60,7 +60,7 @@ def test_a_loop_that_counts_epochs_from_0_resumes_from_state():
     assert batches_of(resumed) == batches_of(unbroken) == shuffle(1)
 
 
-def test_a_loop_that_may_not_know_of_skips_or_the_old_layout_warns():
+def test_a_loop_that_knows_nothing_of_skips_or_the_old_layout_is_refused():
     class Own(Random):
         __iter__ = peers.nemo().MegatronPretrainingRandomSampler.__iter__
 
@@ -69,7 +69,7 @@ def test_a_loop_that_may_not_know_of_skips_or_the_old_layout_warns():
         lambda: Own(16, 0, 2, 0, 4).load_state_dict(Random(16, 8, 2, 0, 2).state_dict()),
         lambda: Own(16, 0, 2, 0, 4, skip_steps=[1]),
     ):
-        with pytest.warns(UserWarning, match="__iter__ of its own"):
+        with pytest.raises(ms.SamplerConfigError, match="__iter__ of its own"):
             build()
 
 

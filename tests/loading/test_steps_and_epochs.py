@@ -147,11 +147,10 @@ class Forwarding:
     [
         (Subset(ConcatDataset([range(4), Epochs(4)]), range(8)), "Subset hides the get_in_epoch"),
         (Forwarding(Epochs(8)), "Forwarding hides"),
-        (type("Own", (Epochs,), {"__getitem__": lambda self, index: 0})(8), "won't be called"),
     ],
-    ids=["wrappers", "forwarding", "subclass"],
+    ids=["wrappers", "forwarding"],
 )
-def test_what_would_be_bypassed_in_silence_warns(dataset, message):
+def test_a_wrapper_that_hides_the_epochs_warns(dataset, message):
     with pytest.warns(UserWarning, match=message):
         ms.build_dataloader(dataset, SHUFFLED)
 

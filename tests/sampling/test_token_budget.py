@@ -39,7 +39,9 @@ def test_each_epoch_has_every_sample_once_within_the_limits_and_with_new_partner
 def test_the_stream_of_batches_survives_any_change_of_ranks():
     expected, seen, state = stream(group(1), 200), [], None
     for size in (3, 1, 7, 2, 64, 5):
-        samplers = group(size) if size != 2 else group(size, consumed_samples=state["consumed_samples"])
+        samplers = (
+            group(size, batches_per_step=size) if size != 2 else group(size, consumed_samples=state["consumed_samples"])
+        )
         for sampler in samplers if state and size != 2 else ():
             sampler.load_state_dict(state)
         seen += stream(samplers, 2)
@@ -137,9 +139,9 @@ def test_batches_per_step_gives_the_same_steps_on_any_ranks_that_divide_it():
         state = samplers[0].state_dict()
 
 
-def test_other_ranks_without_batches_per_step_get_a_warning_whose_advice_works():
+def test_other_ranks_without_batches_per_step_are_refused_with_advice_that_works():
     state, expected = state_after(3, size=8), stream(group(1), 32)
-    with pytest.warns(UserWarning, match=r"from 8 to 2, .* 0\.25 times the tokens.* batches_per_step=8"):
+    with pytest.raises(ms.StateMismatchError, match=r"from 8 to 2, .* 0\.25 times the tokens.\n.* batches_per_step=8"):
         loaded(group(2), state)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -216,7 +218,7 @@ def test_other_steps_that_would_move_a_skip_are_refused_with_the_positions_to_us
         ms.SamplerConfigError, match=rf"positions \[\[{cut[0]}, {cut[1]}\]\] with the batch sizes so far"
     ):
         loaded(group(1, skip_steps=[4]), state)
-    for options in ({"skip_samples": [cut]}, {"skip_steps": [4], "batches_per_step": 2}):
+    for options in ({"skip_samples": [cut], "batches_per_step": 1}, {"skip_steps": [4], "batches_per_step": 2}):
         assert stream(loaded(group(1, **options), state), 6) == batches[4:6] + batches[8:]
 
 

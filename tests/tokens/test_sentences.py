@@ -104,3 +104,32 @@ def test_the_commands_show_the_rows_that_the_run_has(run, capsys):
     assert [token for span in spans for token in docs[span["document"]][span["start"] : span["stop"]]] == first
     (found,) = ask("locate", "--document", str(spans[0]["document"]))["documents"]
     assert (found["tokens"], found["seen"][0]["step"]) == (len(docs[spans[0]["document"]]), 1)
+
+
+@pytest.mark.parametrize(("run", "options"), [("fits", {}), ("too long", {"oversized": "split"})])
+def test_a_corpus_that_the_release_began_keeps_its_sentences_through_later_restarts(run, options):
+    state, found = RELEASED[run]["state"], []
+    for _ in RELEASED[run]["next"]:
+        loader = ms.build_dataloader(None, RELEASED[run]["config"], **options)
+        loader.load_state_dict(state)
+        found.append(next(iter(loader))["tokens"][0].tolist())
+        state = loader.state_dict()
+    assert found == RELEASED[run]["next"]
+
+
+@pytest.mark.parametrize("name", ["shuffled", "random"])
+def test_so_does_any_other_sampler_and_a_load_that_fails_changes_nothing(name):
+    def loader(seed=0, **options):
+        rows = ms.PackedDataset("a", 13, oversized="split", **options)
+        return ms.build_dataloader(rows, {"name": name, "micro_batch_size": 1, "seed": seed})
+
+    def rest(one):
+        return [batch["tokens"].tolist() for batch in one]
+
+    first, resumed, other = loader(join_sentences=False), loader(), loader(seed=1)
+    assert len(first) != len(resumed)
+    next(iter(first))
+    resumed.load_state_dict(first.state_dict())
+    with pytest.raises(ms.StateMismatchError, match="seed"):
+        other.load_state_dict(first.state_dict())
+    assert (rest(resumed), rest(other)) == (rest(first), rest(loader(seed=1)))
