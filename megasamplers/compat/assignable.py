@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from megasamplers._values import MAX_GLOBAL_BATCH, flag, optional_whole, whole
 from megasamplers.compat.own_loop import batches_from_own_loop
 from megasamplers.errors import SamplerConfigError, StateMismatchError
-from megasamplers.loading.frameworks import StatefulPass, batch_size_for_deepspeed
+from megasamplers.loading.frameworks import StatefulPass, batch_size_for_deepspeed, check_prepared
 from megasamplers.orders import Order
 from megasamplers.orders.packed import PackedOrder
 from megasamplers.ranks import Ranks
@@ -66,6 +66,8 @@ class Assignable(Sampler):
     if not TYPE_CHECKING:  # Type checkers would accept any attribute.
 
         def __getattr__(self, name: str) -> Any:
+            if name in ("sampler", "batch_size"):
+                check_prepared(self)
             return (name == "batch_size" and batch_size_for_deepspeed(self)) or super().__getattribute__(name)
 
     def _start(self, count: int, rank: int | None, size: int | None, group: Any) -> None:

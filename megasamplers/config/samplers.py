@@ -11,7 +11,7 @@ from typing import Any
 from megasamplers._values import choice, flag, shown, suggestion, whole
 from megasamplers.config.blend import sizes_of_concatenation
 from megasamplers.config.corpus import corpus_in
-from megasamplers.config.keys import CYCLIC, LOADER_KEYS, NAMES, REQUIRED, ROW_KEYS, Keys
+from megasamplers.config.keys import CYCLIC, LOADER_KEYS, NAMES, REQUIRED, ROW_KEYS, Keys, Kind
 from megasamplers.config.lengths import read_lengths
 from megasamplers.datasets.identity import identity_of
 from megasamplers.errors import SamplerConfigError
@@ -23,10 +23,10 @@ _SCHEDULE_KEYS = ("rampup_batch_size", "step_batch_size_schedule", "seq_length")
 _LOOKED_UP = ("data_parallel_rank", "data_parallel_size", "dataset")  # NVIDIA's constructors need an explicit None.
 
 
-def sampler_from(settings: dict[str, Any], data: Any) -> Any:
-    """`data` is the dataset, or only its size."""
+def sampler_from(settings: dict[str, Any], data: Any, kind: Kind | None = None) -> Any:
+    """`data` is the dataset, or only its size. `kind` takes the place of the one that the settings name."""
     name = name_in(settings)
-    kind = NAMES[name]
+    kind = kind or NAMES[name]
     # Only Megatron-LM's configs have these two keys together. They carry data_sharding whatever the type is.
     if settings.get("data_sharding") is not None and settings.get("dataloader_type"):
         if name == "random":

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Generator, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
+
+import numpy as np
+import torch
 
 from megasamplers._values import shown
 from megasamplers.errors import SamplerConfigError
-from megasamplers.loading.frameworks import rows_in_batch
+from megasamplers.loading.frameworks import caller_in, rows_in_batch
 from megasamplers.loading.global_batch import GlobalBatch
 from megasamplers.loading.loader import ResumableLoader
 from megasamplers.ranks import find_ranks, mesh_finders
-from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.sampler import cursor_of
 
 try:
     from accelerate import Accelerator, PartialState
     from accelerate.state import AcceleratorState
-    from accelerate.utils import send_to_device
+    from accelerate.utils import gather_object, recursively_apply, send_to_device
 except ImportError as error:
     raise ImportError(
         'This integration needs Accelerate. Install the extra megasamplers[accelerate]: pip install ".[accelerate]"'
@@ -31,8 +33,8 @@ __all__ = ["prepare"]
 def prepare(accelerator: Accelerator, loader: ResumableLoader) -> ResumableLoader:
     """Takes the place of `accelerator.prepare(loader)`. The result has the same position and batches as `loader`.
 
-    It moves batches to the accelerator's device, is part of `save_state` and `load_state`, and keeps `accumulate` and
-    `gather_for_metrics` informed of where steps and passes end.
+    It moves batches to the accelerator's device, is part of `save_state` and `load_state`, and tells `accumulate` where
+    steps end. If the sampler pads, this accelerator's `gather_for_metrics` is wrapped to drop the padding.
 
     Args:
         accelerator: The job's. Build it before the loader.
@@ -52,12 +54,8 @@ def prepare(accelerator: Accelerator, loader: ResumableLoader) -> ResumableLoade
     sampler = loader.batch_sampler
     check_ranks(sampler, *data_parallel_place(accelerator))
     cursor = cursor_of(sampler)
-    if cursor.from_zero and sampler.global_batch_size and cursor.plan.batches_in_step(0) > 1:
-        warnings.warn(
-            f"With global_batch_size={sampler.global_batch_size}, padding can reach beyond the last batch, where "
-            "gather_for_metrics doesn't drop it. Leave global_batch_size out, or drop the rows marked is_padding.",
-            stacklevel=2,
-        )
+    if cursor.plan.epoch_end == "padded":
+        accelerator.gather_for_metrics = partial(_gather_real_rows, accelerator)
     # An evaluation has no position to save, and a resumed run may well have other evaluation sets.
     if not cursor.from_zero and not any(known is loader for known in accelerator._custom_objects):
         accelerator.register_for_checkpointing(loader)
@@ -72,20 +70,31 @@ class _PreparedLoader(ResumableLoader):
     def __init__(self, accelerator: Accelerator, source: ResumableLoader) -> None:
         vars(self).update(vars(source), batch_size=rows_in_batch(source.batch_sampler))
         self._accelerator, self.source = accelerator, source
-        self.end_of_dataloader, self.remainder = False, -1  # Accelerate reads these from its active loader.
+        self.end_of_dataloader, self.remainder = False, 0  # Accelerate reads these. 0 has it drop no rows by itself.
+        self.in_padded_step = False
+
+    @property
+    def sampler(self) -> Any:  # type: ignore[override]
+        if caller_in("accelerate.data_loader", "skip_first_batches", within=1):
+            raise SamplerConfigError(
+                "skip_first_batches would skip samples that were never trained on: load_state has already put this "
+                "loader in its place.\nRemove that call. To seek by hand, assign loader.consumed_samples."
+            )
+        return self.source.sampler
 
     def __iter__(self) -> Generator[Any, None, None]:  # type: ignore[override]
         sampler, gradient_state = self.batch_sampler, self._accelerator.gradient_state
         start = cursor_of(sampler).step_start
         end = cursor_of(sampler).next_pass().stop
         self._before_batch(start)
-        self.end_of_dataloader, self.remainder = False, -1
+        self.end_of_dataloader = False
         gradient_state._add_dataloader(self)
         try:
             for batch in self.source:
                 stop, self.is_padding = self.consumed_samples, self.source.is_padding
                 self.end_of_dataloader = stop == end
-                self.remainder = _real_rows(cursor_of(sampler).plan, start, stop) if self.end_of_dataloader else -1
+                plan = cursor_of(sampler).plan  # Padding lies in a pass's last step, but in any of its batches.
+                self.in_padded_step = plan.epoch_end == "padded" and plan.steps.ceil(stop) == end
                 yield self._on_device(batch)
                 if not self.end_of_dataloader:
                     self._before_batch(start := stop)
@@ -160,9 +169,32 @@ def _tell_deepspeed(accelerator: Accelerator, rows: int) -> None:
         plugin.deepspeed_config[key] = rows
 
 
-def _real_rows(plan: Plan, start: int, stop: int) -> int:
-    """How many leading rows of the gathered batch `[start, stop)` to keep. To Accelerate, 0 means all."""
-    # In other layouts, padding doesn't come last once it is gathered.
-    if plan.epoch_end != "padded" or plan.layout.name != "contiguous":
-        return 0
-    return int((plan.order.take(range(start, stop)) >= 0).sum())
+def has_only_tensors(data: Any) -> bool:
+    try:
+        recursively_apply(lambda tensor: tensor, data, error_on_other_type=True)
+    except TypeError:
+        return False
+    return True
+
+
+def _gather_real_rows(accelerator: Accelerator, input_data: Any, use_gather_object: bool = False) -> Any:
+    """Accelerate's own can only cut off the end of the last batch, and never all of it."""
+    data = type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)
+    loader = accelerator.gradient_state.active_dataloader
+    if not (isinstance(loader, _PreparedLoader) and loader.in_padded_step):
+        return data
+    by_rank = gather_object([loader.is_padding])
+    by_row = [padding for rows in by_rank for padding in rows]
+    if not any(by_row):
+        return data
+
+    def real(rows: Any, *paddings: list[bool]) -> Any:
+        padding = next((each for each in paddings if getattr(rows, "ndim", 1) and len(each) == len(rows)), None)
+        if padding is None:
+            return rows
+        kept = [row for row, pads in enumerate(padding) if not pads]
+        return rows[kept] if isinstance(rows, torch.Tensor | np.ndarray) else [rows[row] for row in kept]
+
+    if has_only_tensors(input_data) and not use_gather_object:  # A loss or a packed row is one entry for each rank.
+        return recursively_apply(real, data, by_row, [all(rows) for rows in by_rank])
+    return real(data, by_row) if isinstance(data, list | tuple | torch.Tensor | np.ndarray) else data

@@ -23,7 +23,7 @@ class LoaderState:
 
     Args:
         loader: A `ResumableLoader`, a `DispatchLoader` or a sampler.
-        strict: With False, a load takes the position alone.
+        strict: With False, state that doesn't fit is no error: a load logs what will repeat, and takes its position.
 
     Raises:
         StateMismatchError: From a load, if the state is of another order or dataset.

@@ -5,14 +5,14 @@ from __future__ import annotations
 import copy
 import itertools
 import pickle
-import warnings
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import DataLoader, IterableDataset
 
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.loading._rows import count_rows, recognised
+from megasamplers.loading._shuffles import Saved, Shuffle
 from megasamplers.loading.loader import ResumableLoader
 from megasamplers.sampling.cursor import Start
 from megasamplers.sampling.sampler import Sampler, cursor_of
@@ -26,6 +26,7 @@ class Position(NamedTuple):
     skip: int = 0  # Batches still to be discarded for `skip_batches`.
     saved: bytes | None = None  # The loader's state, pickled because a live one may change as reading goes on.
     consumed_samples: int | None = None  # Replaces that in `saved`, which then needn't be made anew for each round.
+    shuffle: Saved | None = None
 
     def loader_state(self) -> Any:
         state = None if self.saved is None else pickle.loads(self.saved)
@@ -58,8 +59,9 @@ class Reader:
         self._length = 0
         self.filler: list[Any] = []
         self.epoch = 0
+        self._shuffle = Shuffle(loader, samplers_of(loader), self._stateful)
         self._tell_epoch()
-        self.start = Position(skip=skip, saved=self._save())  # Where reading begins when it next has to.
+        self.start = self._here(skip=skip)  # Where reading begins when it next has to.
 
     @property
     def must_replay(self) -> bool:
@@ -79,7 +81,7 @@ class Reader:
         found, last = next(self._rounds, (Round([], self.start), True))
         if not last:
             return found, False
-        self._go_to(Position(saved=self._save()))
+        self._go_to(self._here())
         self.epoch += 1
         return Round(found.batches, self.start), True
 
@@ -89,7 +91,7 @@ class Reader:
         if self._resumable:
             self._restore(delivered)
         elif self._restarts:
-            self._go_to(delivered if delivered == self.start else Position())  # A resume that never began still stands.
+            self._go_to(delivered if delivered == self.start else self._here())  # A resume that never began stands.
         else:
             self._failure = self._failure or failure
 
@@ -108,12 +110,8 @@ class Reader:
             raise StateMismatchError(
                 f"A plain DataLoader can't move its sampler to epoch {epoch}. Use a ResumableLoader."
             )
-        if any(isinstance(one, RandomSampler | SubsetRandomSampler | WeightedRandomSampler) for one in samplers):
-            warnings.warn(
-                "A DataLoader with a random sampler or shuffle=True doesn't repeat its order, so the resumed epoch "
-                "will repeat and miss samples. Use a ResumableLoader.",
-                stacklevel=2,
-            )
+        if position.batches:
+            self._shuffle.check(position.shuffle, is_first_pass=not (epoch or self._opened))
         if self._resumable and position.skip and not cursor_of(self._loader.batch_sampler).from_zero:
             position = self._in_todays_batches(position)
         before, self.epoch = self.epoch, epoch
@@ -136,7 +134,7 @@ class Reader:
             # torchdata reports the state of its latest iterator, and may hand out one made in the old epoch first.
             iter(self._loader)
             iter(self._loader)
-        self._restore(Position(skip=delivered.skip, saved=self._save()))
+        self._restore(self._here(skip=delivered.skip))
         return self.start
 
     def next_length(self, delivered: Position) -> int | None:
@@ -163,6 +161,8 @@ class Reader:
 
     def _read_rounds(self) -> Iterator[Round]:
         self._tell_epoch()
+        if not self._stateful:
+            self._shuffle.restore(self.start.shuffle)  # The pass has to be the one that saved states describe.
         self._opened, self.filler = True, []
         self._length = _length_of(self._loader) or 0
         start = self.start
@@ -190,10 +190,10 @@ class Reader:
 
     def _position_after(self, count: int) -> Position:
         if not self._resumable:
-            return Position(count, saved=self._save())
+            return self._here(count) if self._stateful else Position(count, shuffle=self.start.shuffle)
         cursor = cursor_of(self._loader.batch_sampler)
         if cursor.from_zero:
-            return Position(saved=self._save())
+            return self._here()
         # Its state is the last complete step. Going back there is right if that step is made of whole rounds. If not,
         # it isn't the trainer's step, and the batches dealt or skipped since then must not come again.
         plan, start, now = cursor.plan, cursor.step_start, cursor.count
@@ -239,15 +239,17 @@ class Reader:
             if not short:
                 yield found
 
-    def _save(self) -> bytes | None:
-        return pickle.dumps(self._loader.state_dict()) if self._stateful else None
+    def _here(self, batches: int = 0, skip: int = 0) -> Position:
+        saved = pickle.dumps(self._loader.state_dict()) if self._stateful else None
+        return Position(batches, skip, saved, shuffle=self._shuffle.save())
 
     def _restore(self, position: Position) -> None:
         if position.saved is not None:
             self._tell_epoch()
             self._loader.load_state_dict(position.loader_state())
             self._loader.state_dict()  # torchdata looks at loaded state only when it is next asked for something.
-        self._go_to(position)
+        self._shuffle.restore(position.shuffle)
+        self._go_to(position._replace(shuffle=self._shuffle.save()))
 
     def _go_to(self, position: Position) -> None:
         self._rounds, self._failure, self.start = None, None, position

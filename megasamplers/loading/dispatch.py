@@ -17,6 +17,7 @@ from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.loading._reader import Position, Reader, samplers_of
 from megasamplers.loading._rows import Share, SliceFn, count_rows, deal, split, whole_share
 from megasamplers.loading._scatter import Scatter
+from megasamplers.loading._shuffles import checked
 from megasamplers.ranks import NoGroupYetError, data_parallel_group, find_ranks
 from megasamplers.sampling.token_budget import BudgetSampler
 
@@ -166,7 +167,8 @@ class DispatchLoader:
         """The place after the last batch delivered, whatever has been read ahead. It loads on a group of any size."""
         epoch, position, _ = self._status
         batches, skip, inner = position.batches, position.skip, position.loader_state()
-        return {"version": _VERSION, "epoch": epoch, "batches": batches, "skip": skip, "loader": inner}
+        state = {"version": _VERSION, "epoch": epoch, "batches": batches, "skip": skip, "loader": inner}
+        return state | ({"shuffle": dict(position.shuffle)} if position.shuffle else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Ends any running pass and goes on from the reader's `state`, or raises on all ranks and changes nothing."""
@@ -268,10 +270,11 @@ def _read_state(state: Any) -> tuple[int, Position]:
         raise StateMismatchError(
             f"The state has version={shown(state['version'])}, and this release reads {_VERSION}. Upgrade megasamplers."
         )
-    if not isinstance(state, Mapping) or set(state) != set(keys):
+    if not isinstance(state, Mapping) or set(state) - {"shuffle"} != set(keys):
         raise StateMismatchError(f"state={shown(state)} is not a DispatchLoader's, which has {', '.join(keys)}.")
     try:
         epoch, batches, skip = (whole(key, state[key]) for key in ("epoch", "batches", "skip"))
     except SamplerConfigError as error:
         raise StateMismatchError(f"The state is damaged: {error}") from None
-    return epoch, Position(batches, skip, None if state["loader"] is None else pickle.dumps(state["loader"]))
+    saved = None if state["loader"] is None else pickle.dumps(state["loader"])
+    return epoch, Position(batches, skip, saved, shuffle=checked(state.get("shuffle")))

@@ -53,6 +53,7 @@ class GlobalBatch:
         """The tokens with a loss in this whole step, on all ranks. Divide each summed loss by it.
 
         They are counted by `loss_mask`, or else by `labels[..., 1:] != -100`. It is a collective: call it on all ranks.
+        A step with no such token gives 1, so that its loss is 0 and not NaN.
 
         Args:
             group: The data-parallel process group or DeviceMesh, if the sampler was given one.
@@ -62,7 +63,7 @@ class GlobalBatch:
         """
         count = sum(map(_loss_tokens, self.micro_batches))
         if self.data_parallel_size == 1:
-            return count
+            return max(count, 1)
         group = data_parallel_group(group)
         if (size := 1 if group is None else group.size()) != self.data_parallel_size:
             raise SamplerConfigError(
@@ -71,7 +72,7 @@ class GlobalBatch:
             )
         total = torch.tensor(count, device=wire_of(group))
         dist.all_reduce(total, group=group)
-        return int(total)
+        return max(int(total), 1)
 
     def iterators(self, model_chunks: int) -> list[Iterator[Any]]:
         """One iterator for each model chunk, as Megatron's interleaved pipeline wants them."""

@@ -102,6 +102,7 @@ class ResumableLoader(DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """The sampler's state at the last complete step that was delivered."""
+        frameworks.check_delivered(self)
         return frameworks.shaped_as_saved(self.batch_sampler.state_dict())
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
@@ -117,7 +118,7 @@ class ResumableLoader(DataLoader[Any]):
         self.batch_sampler.load_state_dict(state, strict)
 
     def __len__(self) -> int:
-        frameworks.warn_plain_trainer()
+        frameworks.refuse_plain_trainer()
         return len(self.batch_sampler)
 
     def __iter__(self) -> Generator[Any, None, None]:  # type: ignore[override]

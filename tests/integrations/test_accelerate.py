@@ -60,6 +60,51 @@ def test_accelerates_own_prepare_is_refused_where_it_would_split_again(on_ranks)
     on_ranks(2, main)
 
 
+@pytest.mark.parametrize(
+    "mode",
+    [
+        {},
+        {"even_batches": False},
+        {"split_batches": True},
+        {"dispatch_batches": True},
+        {"use_stateful_dataloader": True},
+    ],
+    ids=str,
+)
+def test_a_plain_loader_is_split_once_or_refused(on_ranks, mode):
+    from accelerate import DataLoaderConfiguration
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def main(accelerator, _):
+        for kind in (torch.utils.data.DataLoader, StatefulDataLoader):
+            with pytest.raises(ms.SamplerConfigError, match="a second time"):
+                accelerator.prepare(kind(range(96), batch_sampler=loader_of(samples=96).batch_sampler))
+        whole = loader_of(samples=96, data_parallel_rank=0, data_parallel_size=1).batch_sampler
+        if "split_batches" in mode:  # Accelerate needs this to cut a batch.
+            whole.batch_size = 2
+        return torch.cat(list(accelerator.prepare(torch.utils.data.DataLoader(range(96), batch_sampler=whole))))
+
+    seen = on_ranks(2, main, dataloader_config=DataLoaderConfiguration(**mode))
+    assert sorted(torch.cat(seen).tolist()) == [*range(96)]
+
+
+def test_accelerates_own_functions_are_refused_on_one_process_where_they_would_be_wrong(on_ranks):
+    def main(accelerator, prepare):
+        with pytest.raises(ms.SamplerConfigError, match="Remove that call"):
+            accelerator.skip_first_batches(prepare(loader_of()), 2)
+        with pytest.raises(ms.SamplerConfigError, match="padding for samples"):
+            accelerator.prepare(loader_of("evaluation", 5))
+        assert as_lists(accelerator.prepare(loader_of("evaluation", 4))) == [[0, 1], [2, 3]]
+        loader = loader_of()
+        batches = iter(accelerator.prepare(loader))
+        next(batches)
+        with pytest.raises(ms.SamplerConfigError, match="ahead of training"):
+            loader.state_dict()
+        assert len(list(batches)) == 14 and loader.state_dict()["consumed_samples"] == 30
+
+    on_ranks(1, main)
+
+
 def train(folder, resume_from=None, workers=0, **settings):
     """Seven steps of 8 samples. It saves after each batch, and returns each step's samples and the last weights."""
 
@@ -126,8 +171,15 @@ def test_gather_for_metrics_counts_each_sample_once(on_ranks):
         config = {"name": "token_budget", "lengths": [2, 2, 3, 3, 5, 5], "max_tokens": 10, "evaluation": True}
         packed = prepare(ms.build_dataloader(range(6), config, collate_fn=list))
         assert sorted(index for batch in packed for index in accelerator.gather_for_metrics(batch)) == [*range(6)]
-        with pytest.warns(UserWarning, match="global_batch_size=8, padding can reach beyond the last batch"):
-            prepare(loader_of("evaluation", 9, global_batch_size=8))
+        for samples in (1, 8, 9, 11, 14):  # The padding fills whole batches, before the last as well.
+            loader = prepare(loader_of("evaluation", samples, global_batch_size=8))
+            gathered = [accelerator.gather_for_metrics([batch, -batch]) for batch in loader]
+            assert torch.cat([-negated for _, negated in gathered]).tolist() == [*range(samples)]
+        padded = {"global_batch_size": 8, "drop_last": False, "pad_samples_to_global_batch_size": True}
+        strided = prepare(loader_of("batch", 11, **padded))
+        assert sorted(n for batch in strided for n in accelerator.gather_for_metrics(batch.tolist())) == [*range(11)]
+        losses = [accelerator.gather_for_metrics(batch.max()) for batch in prepare(loader_of("evaluation", 6))]
+        assert torch.cat(losses).tolist() == [1, 3, 5]
 
     on_ranks(2, main)
 

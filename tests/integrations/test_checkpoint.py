@@ -18,6 +18,7 @@ import megasamplers as ms
 from megasamplers.integrations.checkpoint import LoaderState
 from megasamplers.ranks import data_parallel_group
 from tests.support.megatron_jobs import command
+from tests.support.peers import ROOT
 from tests.support.processes import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -208,3 +209,11 @@ def test_ranks_are_the_places_along_a_meshs_data_parallel_dimensions():
         ms.check_ranks_agree(sampler, dist.group.WORLD)  # The world may have tensor-parallel peers in it.
 
     run_ranks(4, main)
+
+
+def test_a_released_checkpoint_goes_on_with_the_samples_that_the_release_gave():
+    released = ROOT / "tests/fixtures/released-0.2/loader-state"
+    run = json.loads((released / "run.json").read_text())
+    loader = ms.build_dataloader(range(run["total_samples"]), run["config"])
+    dcp.load({"loader": LoaderState(loader)}, checkpoint_id=released / "checkpoint")
+    assert [torch.cat(list(step)).tolist() for step in loader.global_batches(steps=9)] == run["steps_after"]

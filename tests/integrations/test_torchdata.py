@@ -101,6 +101,22 @@ def test_a_run_that_is_restarted_after_every_batch_equals_an_unbroken_one(name):
     assert seen == expected
 
 
+@pytest.mark.parametrize("name", ["accumulating", "evaluation"])
+def test_state_from_between_two_snapshots_repeats_and_loses_nothing(name):
+    options = {"num_workers": 1, "snapshot_every_n_steps": 3}
+    live, resumed = loader_of(name, **options), loader_of(name, **options)
+    batches = iter(live)
+    assert [next(batches) for _ in range(4)] == unbroken(name)[0][:4]
+    resumed.load_state_dict(copy.deepcopy(live.state_dict()))
+    alone = ms.build_sampler({"name": "shuffled", "micro_batch_size": 1, "global_batch_size": 4}, SIZE)
+    if name == "accumulating":
+        elsewhere = StatefulDataLoader(range(SIZE), batch_sampler=alone, **options)
+        elsewhere.load_state_dict(live.state_dict())
+        with pytest.raises(ms.StateMismatchError, match="between two snapshots"):
+            iter(elsewhere)
+    assert [list(resumed), list(resumed)] == [unbroken(name)[0][4:], unbroken(name)[1]]
+
+
 def test_the_state_of_one_rank_of_two_resumes_a_single_rank():
     def loader(rank, size):
         sampler = ms.MegatronPretrainingRandomSampler(16, 0, 2, rank, size)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import multiprocessing
+import shutil
 import signal
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 import megasamplers as ms
+from tests.support.peers import ROOT
 
 RAMP = {"global_batch_size": 12, "rampup_batch_size": [4, 4, 16]}
 
@@ -264,14 +266,62 @@ def own_loader(f, cls):
     return Own
 
 
-def test_a_plain_trainer_with_our_loader_is_told_of_the_mixin_which_takes_that_loader(f, tmp_path):
+def test_a_plain_trainer_with_our_loader_is_refused_and_the_mixin_takes_that_loader(f, tmp_path):
     def main():
-        with pytest.warns(UserWarning, match="SamplerTrainerMixin"):
-            f.fit(tmp_path, cls=own_loader(f, f.Trainer), args={"max_steps": 1})
+        class Prepares(own_loader(f, f.Trainer)):
+            def get_train_dataloader(self):
+                return self.accelerator.prepare(super().get_train_dataloader())
+
+        for plain in (own_loader(f, f.Trainer), Prepares):
+            with pytest.raises(ms.SamplerConfigError, match="SamplerTrainerMixin"):
+                f.fit(tmp_path, cls=plain, args={"max_steps": 1})
         unbroken = f.fit(tmp_path, cls=own_loader(f, f.Resumable))
         assert rows_of(unbroken) == steps_of(f, 8)
         mixed_in = type("MixedIn", (f.SamplerTrainerMixin, own_loader(f, f.Trainer)), {})
         f.check_same(unbroken, f.fit(tmp_path, tmp_path / "checkpoint-4", cls=mixed_in, train_dataset=None), 4)
+
+    f.on_ranks(1, main)
+
+
+def test_a_plain_trainer_that_prepares_our_sampler_sees_every_sample_or_is_refused(f, tmp_path):
+    def fit(checkpoint=None, **ranks):
+        class Own(f.Trainer):
+            def get_train_dataloader(self):
+                sampler = ms.build_sampler({"name": "shuffled", "micro_batch_size": 2, **ranks}, 16)
+                rows = [{"input_ids": row} for row in f.DOCUMENTS[:16]]
+                return self.accelerator.prepare(
+                    torch.utils.data.DataLoader(rows, batch_sampler=sampler, collate_fn=f.pad)
+                )
+
+        return rows_of(f.fit(tmp_path, checkpoint, cls=Own, args={"num_train_epochs": 2}))
+
+    def main():
+        with pytest.raises(ms.SamplerConfigError, match="(?s)a second time.*SamplerTrainerMixin"):
+            fit()
+        alone = {"data_parallel_rank": 0, "data_parallel_size": 1}
+        steps = fit(**alone)
+        assert sorted(steps[0] + steps[1]) == sorted(f.DOCUMENTS[:16])
+        with pytest.raises(ms.SamplerConfigError, match="doesn't restore the position"):
+            fit(tmp_path / "checkpoint-3", **alone)
+
+    f.on_ranks(2, main)
+
+
+@pytest.mark.parametrize("name", ["default", "sequential-strategy", "grouped-strategy"])
+def test_a_released_checkpoint_goes_on_in_its_own_order(f, tmp_path, name):
+    released = ROOT / f"tests/fixtures/released-0.2/trainer-{name}"
+    run = json.loads((released / "run.json").read_text())
+
+    def resume(step):
+        trainer = f.trainer_for(tmp_path, args={"max_steps": 5}, sampler=run["sampler"])
+        vars(trainer.args).update(run["args"])  # The oldest Trainer has no such argument.
+        steps = rows_of(f.result_of(trainer, tmp_path / f"checkpoint-{step}"))
+        return [sorted(map(f.DOCUMENTS.index, rows)) for rows in steps]
+
+    def main():
+        f.fit(tmp_path, args={"max_steps": 2})  # For the weights and the Trainer's own state.
+        shutil.copy(released / "sampler_state.json", tmp_path / "checkpoint-2")
+        assert (resume(2), resume(4)) == (run["steps_after"], run["steps_after"][2:])
 
     f.on_ranks(1, main)
 

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+import megasamplers as ms
+
 
 @pytest.fixture(scope="module")
 def f():
@@ -30,6 +32,43 @@ def test_an_sft_trainer_tokenises_text_and_resumes_on_two_processes(f, tmp_path,
     resumed, resumed_loss = f.on_ranks(2, lambda: main(tmp_path / "checkpoint-2"))
     f.check_same(unbroken, resumed, 2)
     assert resumed_loss == pytest.approx(loss, abs=1e-5)
+
+
+def test_the_sampling_strategy_is_honoured_or_refused(f, tmp_path):
+    def fit(strategy, checkpoint=None, **options):
+        return f.fit(tmp_path, checkpoint, args={"train_sampling_strategy": strategy, "max_steps": 4}, **options)
+
+    def main():
+        unbroken = fit("sequential")
+        expected = [sorted(f.DOCUMENTS[n % 22] for n in range(start, start + 8)) for start in range(0, 32, 8)]
+        assert [step.rows for step in unbroken.steps.values()] == expected
+        f.check_same(unbroken, fit("sequential", tmp_path / "checkpoint-3"), 3)
+        mix = ms.Corpus({"a": [{"input_ids": [1]}], "b": [{"input_ids": [2]}]}, {"a": 9, "b": 1})
+        for strategy, options in [
+            ("group_by_length", {}),
+            ("batch_rebalance", {}),
+            ("sequential", {"train_dataset": mix}),
+        ]:
+            with pytest.raises(ms.SamplerConfigError, match=f"asks for the order {strategy}"):
+                fit(strategy, **options)
+        budget = {"name": "token_budget", "max_tokens": 40, "lengths": list(map(len, f.DOCUMENTS[:22]))}
+        assert len(fit("group_by_length", sampler=budget).steps) == 4
+
+    f.on_ranks(1, main)
+
+
+def test_experts_that_round_differently_are_not_taken_for_a_leak(f, tmp_path):
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    def main():
+        sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+        for seed, dtype in enumerate([torch.float32, torch.bfloat16] * 2):
+            torch.manual_seed(seed)
+            model = MixtralForCausalLM(MixtralConfig(vocab_size=f.VOCABULARY, num_hidden_layers=2, **sizes)).to(dtype)
+            rows = ms.PackedDataset(f.DOCUMENTS[:4], 48, format="transformers")
+            assert f.Resumable(model, f.arguments(tmp_path)).evaluate(rows)["eval_loss"] > 0
+
+    f.on_ranks(1, main)
 
 
 def test_tensor_parallel_peers_get_the_same_data(f, tmp_path, monkeypatch):

@@ -94,3 +94,131 @@ def test_what_would_let_documents_attend_to_each_other_is_refused(f, tmp_path):
                 f.Resumable(f.model(), f.arguments(tmp_path), collator, rows).train()
 
     f.on_ranks(1, main)
+
+
+def like_flash(module, query, key, value, mask, position_ids=None, cu_seq_lens_q=None, **_):
+    """Knows of edges what flash attention knows, by the rule that transformers has for it."""
+    from transformers.modeling_flash_attention_utils import _is_packed_sequence
+
+    places = torch.arange(query.shape[2])
+    document = torch.zeros_like(places)
+    if cu_seq_lens_q is not None:
+        assert len(query) == 1 and cu_seq_lens_q[-1] == len(places) and cu_seq_lens_q.dtype == torch.int32
+        document = torch.bucketize(places, cu_seq_lens_q, right=True)
+    elif _is_packed_sequence(position_ids, len(query)):
+        document = (position_ids[0] == 0).cumsum(0)
+    seen = (document == document[:, None]) & (places <= places[:, None])
+    return torch.nn.functional.scaled_dot_product_attention(query, key, value, seen).transpose(1, 2), None
+
+
+def with_edges(f, seq_length=24, documents=12):
+    ended = [[*document, 0] for document in f.DOCUMENTS[:documents]]
+    return ms.ChunkedDataset(ended, seq_length, eod_token=0, reset_position_ids=True)
+
+
+def test_chunked_documents_stay_apart_under_flash_attention_and_predictions_keep_their_rows(f, tmp_path):
+    from transformers import AttentionInterface
+
+    def main(attention, micro_batch_size):
+        AttentionInterface.register("varlen", like_flash)
+        model, rows = llama(f), with_edges(f)
+        model.config._attn_implementation = attention
+        args = f.arguments(tmp_path, max_steps=1, save_strategy="no")
+        trainer = f.Resumable(model, args, train_dataset=rows, sampler={"micro_batch_size": micro_batch_size})
+        batch = next(iter(trainer.get_train_dataloader()))
+        assert batch["input_ids"].shape == (1, 24 * micro_batch_size)
+        assert batch["max_length_q"] == batch["max_length_k"] == batch["position_ids"].max() + 1
+        return f.result_of(trainer).weights, trainer.predict(rows)
+
+    (weights, expected), (flat_weights, result) = (
+        f.on_ranks(1, lambda: main("sdpa", 1)),
+        f.on_ranks(2, lambda: main("varlen", 4)),
+    )
+    torch.testing.assert_close(flat_weights, weights, rtol=0, atol=1e-5)
+    assert result.predictions.shape == (len(with_edges(f)), 24, f.VOCABULARY)
+    np.testing.assert_allclose(result.predictions, expected.predictions, atol=1e-4)
+    np.testing.assert_array_equal(result.label_ids, expected.label_ids)
+
+
+def test_long_rows_are_not_joined_for_attention_that_scores_every_pair(f, tmp_path):
+    def main():
+        trainer = f.Resumable(llama(f), f.arguments(tmp_path), train_dataset=with_edges(f, 2048, None))
+        return next(iter(trainer.get_train_dataloader()))["input_ids"].shape
+
+    assert f.on_ranks(1, main) == (2, 2048)
+
+
+def test_models_that_ignore_the_edges_of_documents_are_refused_on_every_process(f, tmp_path):
+    import transformers
+
+    sizes = {"vocab_size": f.VOCABULARY, "hidden_size": 16, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 16}
+    configs = [
+        transformers.MambaConfig(**sizes),
+        transformers.Lfm2Config(**sizes, **heads, layer_types=["conv", "full_attention"]),
+        transformers.MptConfig(**sizes, n_heads=2),
+        transformers.BloomConfig(**sizes, n_head=2),
+    ]
+    models = [transformers.AutoModelForCausalLM.from_config(config) for config in configs]
+    packed = ms.PackedDataset(f.DOCUMENTS[:24], 48, format="transformers")
+
+    def main():
+        args = f.arguments(tmp_path, max_steps=1, save_strategy="no")
+        for model in models:
+            for rows in (packed, with_edges(f)):
+                with pytest.raises(ms.SamplerConfigError, match=f"(?s){type(model).__name__} .*a row of its own"):
+                    f.Resumable(model, args, train_dataset=rows).train()
+            with pytest.raises(ms.SamplerConfigError, match="a row of its own"):
+                f.Resumable(model, args).evaluate(packed)
+        assert f.Resumable(f.model(), args, train_dataset=packed).train().global_step == 1
+
+    f.on_ranks(2, main)
+
+
+def test_a_model_is_tried_once_and_trains_as_if_it_never_was(f, tmp_path):
+    def main(tries):
+        from megasamplers.integrations.transformers import run
+
+        model, modes = llama(f), []
+        model.register_buffer("calls", torch.zeros(()))
+
+        def noisy(module, args, output):
+            modes.append(module.training)
+            model.calls += 1
+            return output + torch.rand(()) * module.training
+
+        model.lm_head.register_forward_hook(noisy)
+        if not tries:
+            run.check_edges = lambda *_: None
+        trainer = f.Resumable(
+            model, f.arguments(tmp_path, max_steps=1, save_strategy="no"), train_dataset=with_edges(f)
+        )
+        trainer.train()
+        first = modes.count(False)
+        weights = f.result_of(trainer).weights
+        assert modes.count(False) == first and bool(first) == tries
+        return weights, model.calls, torch.get_rng_state()
+
+    torch.testing.assert_close(f.on_ranks(1, lambda: main(True)), f.on_ranks(1, lambda: main(False)), rtol=0, atol=0)
+
+
+def test_steps_and_batches_with_no_target_have_a_finite_loss(f, tmp_path):
+    prompts = [{"input_ids": [n] * 40, "labels": [-100] * 35 + [n] * 5} for n in range(1, 9)]
+    answered = [{"input_ids": list(range(n, n + 32))} for n in (1, 2)]
+
+    def rows(documents):
+        return ms.PackedDataset(documents, 32, format="transformers", oversized="truncate")
+
+    def main():
+        model = llama(f)
+        step = next(ms.build_dataloader(rows(prompts), {"name": "shuffled", "micro_batch_size": 2}).global_batches())
+        assert model(**next(step), num_items_in_batch=step.loss_tokens()).loss == 0
+        args = f.arguments(tmp_path, max_steps=1, save_strategy="no", logging_nan_inf_filter=False)
+        trainer = f.Resumable(model, args, train_dataset=rows(prompts))
+        assert trainer.train().training_loss == 0 and all(each.isfinite().all() for each in model.parameters())
+        both = ms.Corpus({"a": rows(prompts), "b": rows(answered)})
+        assert trainer.evaluate(both)["eval_loss"] == pytest.approx(trainer.evaluate(rows(answered))["eval_loss"])
+        assert trainer.predict(rows(prompts)).metrics["test_loss"] == 0
+
+    for size in (1, 2):
+        f.on_ranks(size, main)

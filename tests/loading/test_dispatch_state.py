@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from megasamplers import (
@@ -305,8 +305,54 @@ def test_a_resume_that_cannot_be_exact_says_so():
     for _ in range(2):
         with pytest.raises(StateMismatchError, match="ended after 2 batches"):
             take(short)
-    with pytest.warns(UserWarning, match="shuffle=True doesn't repeat its order"):
-        DispatchLoader(DataLoader(range(8), shuffle=True)).load_state_dict(state)
+
+
+def seeded():
+    return torch.Generator().manual_seed(5)
+
+
+SEEDS = itertools.count()
+SHUFFLES = {
+    "generator": lambda: DataLoader(range(9), 3, shuffle=True, generator=seeded()),
+    "another seed": lambda: DataLoader(range(9), 3, shuffle=True, generator=torch.Generator().manual_seed(next(SEEDS))),
+    "weighted": lambda: DataLoader(range(9), 3, sampler=WeightedRandomSampler([1] * 9, 9, generator=seeded())),
+    "kept workers": lambda: DataLoader(range(9), 3, True, generator=seeded(), num_workers=1, persistent_workers=True),
+    "torchdata": lambda: StatefulDataLoader(range(9), 3, shuffle=True),
+    "torchdata generator": lambda: StatefulDataLoader(range(9), 3, shuffle=True, generator=seeded()),
+    "torchdata workers": lambda: StatefulDataLoader(range(9), 3, shuffle=True, num_workers=1),
+}
+
+
+@pytest.mark.parametrize("name", SHUFFLES)
+def test_a_shuffle_with_a_generator_resumes_in_every_epoch_and_into_the_next(name):
+    live = DispatchLoader(SHUFFLES[name]())
+    whole = [(None, live.state_dict()), *itertools.islice(train(live, True), 10)]
+    for done in (0, 1, 3, 5):
+        for resumed in (DispatchLoader(SHUFFLES[name]()), live):
+            resumed.load_state_dict(whole[done][1])
+            after = [batch for batch, _ in itertools.islice(train(resumed, True), 5)]
+            assert after == [batch for batch, _ in whole[done + 1 : done + 6]], (done, resumed is live)
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_a_shuffle_that_cannot_be_drawn_again_is_refused_inside_an_epoch(kind):
+    live, resumed = (DispatchLoader(kind(range(8), 2, sampler=RandomSampler(range(8)))) for _ in range(2))
+    states = [live.state_dict() for _ in live]
+    with pytest.raises(StateMismatchError, match="can't be drawn again"):
+        resumed.load_state_dict(states[1])
+    resumed.load_state_dict(states[-1])
+    assert resumed.epoch == 1 and sorted(torch.cat(list(resumed)).tolist()) == [*range(8)]
+
+
+def test_state_without_the_generator_goes_on_in_the_first_epoch_only():
+    state = {"version": 1, "epoch": 0, "batches": 1, "skip": 0, "loader": None}
+    resumed = DispatchLoader(SHUFFLES["generator"]())
+    with pytest.raises(StateMismatchError, match="can't be drawn again"):
+        resumed.load_state_dict(state | {"epoch": 1})
+    with pytest.raises(StateMismatchError, match="damaged"):
+        resumed.load_state_dict(state | {"shuffle": {"generator": "AAAA", "has_workers": False}})
+    resumed.load_state_dict(state)
+    assert take(resumed) == take(SHUFFLES["generator"]())[1:]
 
 
 @pytest.mark.parametrize("kind", ["resumable", "stream"])

@@ -23,7 +23,7 @@ except ImportError as error:
 
 from megasamplers.integrations.transformers import loaders
 from megasamplers.integrations.transformers.evaluation import RealRows
-from megasamplers.integrations.transformers.run import UNKNOWN_LOOP, Run
+from megasamplers.integrations.transformers.run import UNKNOWN_LOOP, Run, saved_order
 
 __all__ = ["SamplerTrainerMixin"]
 
@@ -37,13 +37,15 @@ class SamplerTrainerMixin(_Trainer):
     checkpoint gets the sampler's state, and evaluation counts each sample once.
 
     Args:
-        sampler: A config as for `build_dataloader`, or a sampler's name. The default is `shuffled`, or `corpus` for a
-            `Corpus`. The other arguments are the Trainer's.
+        sampler: A config as for `build_dataloader`, or a sampler's name. The default is `shuffled`, `corpus` for a
+            `Corpus`, or `sequential` under that `train_sampling_strategy`. The other arguments are the Trainer's.
         micro_batch_seed: Seeds each micro-batch with this and its position, so that dropout is the same on any number
             of processes with the same micro-batch size.
-        strict_resume: With False, a resume takes the checkpoint's position alone, as `load_state_dict` does.
+        strict_resume: With False, state that doesn't fit is no error: a resume logs what will repeat, and takes its
+            position.
 
     Raises:
+        SamplerConfigError: From `train` or `evaluate`, if the model lets the documents of a row affect each other.
         StateMismatchError: From `train`, if the checkpoint is of another order or dataset, or has no sampler state.
 
     Example::
@@ -54,6 +56,7 @@ class SamplerTrainerMixin(_Trainer):
     """
 
     _sampler_run: Run | None = None
+    _saved_order: str | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -119,7 +122,7 @@ class SamplerTrainerMixin(_Trainer):
                 undo.callback(self.callback_handler.remove_callback, run)
                 return run
 
-            undo.enter_context(_replaced(self, _sampler_run=None))
+            undo.enter_context(_replaced(self, _sampler_run=None, _saved_order=saved_order(resume_from_checkpoint)))
             # The loader goes to its place by itself, and the Run sets the accumulation for each step.
             accumulation = self.args.gradient_accumulation_steps
             undo.enter_context(_replaced(self.args, ignore_data_skip=True, gradient_accumulation_steps=accumulation))
@@ -162,15 +165,23 @@ class SamplerTrainerMixin(_Trainer):
         if not isinstance(dataloader, ResumableLoader):
             return super().evaluation_loop(dataloader, *args, **kwargs)
         rows = RealRows(self, dataloader)
+        hooks = _replaced(self, gather_function=rows.gather, prediction_step=rows.prediction_step)
         # With tokens averaged across devices, a batch's loss would depend on which other batches run beside it.
-        with _replaced(self, gather_function=rows.gather), _replaced(self.args, average_tokens_across_devices=False):
-            return super().evaluation_loop(rows, *args, **kwargs)
+        with hooks, _replaced(self.args, average_tokens_across_devices=False):
+            output = super().evaluation_loop(rows, *args, **kwargs)
+        if (loss := rows.loss_over_targets()) is not None:
+            prefix = args[3] if len(args) > 3 else kwargs.get("metric_key_prefix", "eval")
+            output.metrics[f"{prefix}_loss"] = loss
+        return output
 
     def _get_num_items_in_batch(self, *args: Any, **kwargs: Any) -> Any:
         count = super()._get_num_items_in_batch(*args, **kwargs)
-        evaluating = isinstance(getattr(self.gather_function, "__self__", None), RealRows)
-        # The Trainer divides by the tensor-parallel size to undo a sum over processes, which evaluation leaves out.
-        return count * self.get_tp_size() if evaluating and count is not None else count
+        if count is None:
+            return None
+        if isinstance(getattr(self.gather_function, "__self__", None), RealRows):
+            # The Trainer divides by the tensor-parallel size to undo a sum over processes, which evaluation leaves out.
+            return count * self.get_tp_size()
+        return count + (count == 0)  # A step with no target has a loss of 0, and not 0 / 0.
 
 
 @contextlib.contextmanager

@@ -9,18 +9,30 @@ from typing import Any
 from torch.utils.data import IterableDataset, default_collate
 from transformers import Trainer
 
-from megasamplers.config import build_dataloader
-from megasamplers.config.samplers import keys_of, name_in
+from megasamplers.config import build_dataloader, loader_options
+from megasamplers.config.keys import NAMES, Kind
+from megasamplers.config.samplers import keys_of, name_in, sampler_from
 from megasamplers.config.settings import flat_settings, without_group_defaults
 from megasamplers.errors import SamplerConfigError
 from megasamplers.integrations.accelerate import data_parallel_place
-from megasamplers.integrations.transformers.rows import TokenCollator
+from megasamplers.integrations.transformers.edges import takes
+from megasamplers.integrations.transformers.rows import TokenCollator, holds_documents, sources_of
 from megasamplers.loading.loader import ResumableLoader
+from megasamplers.orders import SequentialOrder
+from megasamplers.samplers import PretrainingSampler
+from megasamplers.sampling.sampler import cursor_of
 from megasamplers.tokens.chunked import ChunkedDataset
 from megasamplers.tokens.corpus import Corpus
 from megasamplers.tokens.packed import PackedDataset
 
 _WORKER_KEYS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "multiprocessing_context")
+# The sequential strategy trains on every sample. NVIDIA's sampler of that name leaves out the same ones in every epoch.
+_IN_ORDER = Kind(
+    PretrainingSampler,
+    {key: spec for key, spec in NAMES["sequential"].keys.items() if key in keys_of("shuffled")},
+    SequentialOrder,
+)
+_HONOURED_BY = {"sequential": ("sequential", "batch"), "group_by_length": ("token_budget",)}
 
 
 def given_settings(config: Any) -> dict[str, Any]:
@@ -48,8 +60,6 @@ def is_own(sampler_fn: Any, usual: Any) -> bool:
 
 def training_loader(trainer: Any, dataset: Any, batch_size: int, sampler_fn: Any) -> ResumableLoader:
     args, settings = trainer.args, dict(trainer._sampler_settings)
-    if not {"name", "dataloader_type"} & {*settings}:
-        settings["name"] = "corpus" if isinstance(dataset, Corpus) or "data_path" in settings else "shuffled"
     if dataset is None and "data_path" not in settings:
         raise SamplerConfigError("There is nothing to train on. Give train_dataset, or a data_path in sampler=.")
     if dataset is not None and not can_be_indexed(dataset):
@@ -62,12 +72,8 @@ def training_loader(trainer: Any, dataset: Any, batch_size: int, sampler_fn: Any
             f"{type(trainer).__name__} orders its data by itself, in _get_train_sampler or a sampler_fn, and sampler= "
             "would replace that.\nRemove that override, or use this trainer without SamplerTrainerMixin."
         )
-    if getattr(args, "group_by_length", False) or getattr(args, "train_sampling_strategy", "random") != "random":
-        warnings.warn(
-            "The order that TrainingArguments asks for is not used, because sampler= decides it. There, sequential "
-            "keeps the dataset's order, and token_budget groups by length.",
-            stacklevel=2,
-        )
+    order = _order(args, settings, dataset, trainer._saved_order)
+    settings |= order
     if isinstance(settings.get("lengths"), str) and settings["lengths"] in getattr(dataset, "column_names", ()):
         settings["lengths"] = dataset[settings["lengths"]][:]  # The column is about to be removed.
     batches = args.gradient_accumulation_steps * place_of(trainer)[1]
@@ -78,7 +84,33 @@ def training_loader(trainer: Any, dataset: Any, batch_size: int, sampler_fn: Any
         "batches_per_step": batches,
     }
     accepted = keys_of(name_in(settings))
-    return _loader(trainer, dataset, "training", {key: defaults[key] for key in accepted & {*defaults}} | settings)
+    settings = {key: defaults[key] for key in accepted & {*defaults}} | settings
+    return _loader(trainer, dataset, "training", settings, _IN_ORDER if order.get("name") == "sequential" else None)
+
+
+def _order(args: Any, settings: dict[str, Any], dataset: Any, saved: str | None) -> dict[str, str]:
+    """The name that `sampler=` leaves out. `saved` is the kind of order in the checkpoint that the run goes on from."""
+    strategy = "group_by_length" if getattr(args, "group_by_length", False) else None
+    strategy = strategy or getattr(args, "train_sampling_strategy", "random")
+    named = name_in(settings) if {"name", "dataloader_type"} & {*settings} else None
+    usual = (
+        {} if named else {"name": "corpus" if isinstance(dataset, Corpus) or "data_path" in settings else "shuffled"}
+    )
+    if strategy == "random" or named in _HONOURED_BY.get(strategy, ()):
+        return usual
+    in_order = strategy == "sequential" and not named
+    is_mix = "data_path" in settings or (isinstance(dataset, Corpus) and dataset.weights)
+    if in_order and saved in (None, "sequential") and not is_mix:
+        return {"name": "sequential"}
+    if saved is None and (strategy != "sequential" or in_order):
+        raise SamplerConfigError(
+            f"TrainingArguments asks for the order {strategy}, which the sampler {named or usual['name']} doesn't give."
+            "\nRemove that setting. To batch samples of like length, use sampler={'name': 'token_budget', "
+            "'max_tokens': ..., 'lengths': ...}."
+        )
+    reason = f"sampler= names {named}" if named else "the run keeps the order that its checkpoint has"
+    warnings.warn(f"The order {strategy} of TrainingArguments is not used, because {reason}.", stacklevel=2)
+    return usual
 
 
 def evaluation_loader(trainer: Any, dataset: Any, description: str, batch_size: int) -> ResumableLoader:
@@ -87,7 +119,9 @@ def evaluation_loader(trainer: Any, dataset: Any, description: str, batch_size: 
         return _loader(trainer, dataset, description, {"name": "evaluation", "micro_batch_size": batch_size})
 
 
-def _loader(trainer: Any, dataset: Any, description: str, settings: dict[str, Any]) -> ResumableLoader:
+def _loader(
+    trainer: Any, dataset: Any, description: str, settings: dict[str, Any], kind: Kind | None = None
+) -> ResumableLoader:
     if _is_table(dataset):
         dataset = trainer._remove_unused_columns(dataset, description)
     given = settings.get("collate_fn")
@@ -96,7 +130,11 @@ def _loader(trainer: Any, dataset: Any, description: str, settings: dict[str, An
     defaults = {key: getattr(trainer.args, f"dataloader_{key}", None) for key in _WORKER_KEYS}
     rank, size = place_of(trainer)
     defaults |= {"collate_fn": given, "data_parallel_rank": rank, "data_parallel_size": size}
-    loader = build_dataloader(dataset, defaults | settings)
+    settings = defaults | settings
+    if kind is None:
+        loader = build_dataloader(dataset, settings)
+    else:
+        loader = ResumableLoader(dataset, sampler_from(settings, dataset, kind), **loader_options(settings))
     loader.collate_fn = _collator(trainer, loader, given, description)  # A config may have made the dataset.
     return loader
 
@@ -107,7 +145,7 @@ def _is_table(dataset: Any) -> bool:
 
 def _collator(trainer: Any, loader: ResumableLoader, given: Any, description: str) -> Any:
     dataset, removes = loader.dataset, trainer.args.remove_unused_columns
-    sources = list(dataset.sources.values()) if isinstance(dataset, Corpus) else [dataset]
+    sources = sources_of(dataset)
     if not all(isinstance(source, ChunkedDataset | PackedDataset) for source in sources):
         if given is None and loader.collate_fn is not default_collate:  # The dataset's own.
             return loader.collate_fn
@@ -125,4 +163,15 @@ def _collator(trainer: Any, loader: ResumableLoader, given: Any, description: st
         )
     if given is not None and removes and chunked:  # A collator for packed rows needs all of their keys.
         collator, converts = trainer._get_collator_with_removed_columns(given, description), converts and "rows"
-    return TokenCollator(collator, converts, keeps_source="dataset_id" in columns or not removes)
+    flattens = _flattens(trainer, loader) if chunked else None
+    return TokenCollator(collator, converts, "dataset_id" in columns or not removes, holds_documents(dataset), flattens)
+
+
+def _flattens(trainer: Any, loader: ResumableLoader) -> str | None:
+    """Eager and sdpa attention find the edges in any batch, so they keep their rows where those are of use."""
+    model = trainer.accelerator.unwrap_model(trainer.model)
+    if not takes(model, "cu_seq_lens_q"):
+        return None
+    if getattr(getattr(model, "config", None), "_attn_implementation", None) not in ("eager", "sdpa", None):
+        return "always"
+    return None if cursor_of(loader.batch_sampler).from_zero or trainer.args.n_gpu > 1 else "cheap"

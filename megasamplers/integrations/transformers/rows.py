@@ -10,8 +10,23 @@ import torch
 
 from megasamplers.datasets.padded import IGNORED, MARK
 from megasamplers.errors import SamplerConfigError
+from megasamplers.tokens.chunked import ChunkedDataset
+from megasamplers.tokens.corpus import Corpus
+from megasamplers.tokens.packed import PackedDataset
 
 _MEGATRONS = ("tokens", "loss_mask", "attention_mask", "cu_seqlens", "cu_seqlens_padded", "max_seqlen")
+
+
+def sources_of(dataset: Any) -> list[Any]:
+    return list(dataset.sources.values()) if isinstance(dataset, Corpus) else [dataset]
+
+
+def holds_documents(dataset: Any) -> bool:
+    """Whether its rows may hold several documents that have to be kept apart."""
+    return any(
+        isinstance(source, PackedDataset) or (isinstance(source, ChunkedDataset) and source.reset_position_ids)
+        for source in sources_of(dataset)
+    )
 
 
 def for_the_model(batch: Any) -> Any:
@@ -28,9 +43,10 @@ class TokenCollator:
     collate: Callable[[list[Any]], Any]
     converts: str | None  # Megatron's format is converted in the "rows", in the "batch", or not at all.
     keeps_source: bool
+    has_documents: bool
+    flattens: str | None  # Chunked rows become one "always", where that is "cheap", or not at all.
 
     def __call__(self, rows: list[Any]) -> Any:
-        has_documents = any("cu_seq_lens_q" in row or "cu_seqlens" in row or _restarts(row) for row in rows)
         batch = self.collate([_converted(row) for row in rows] if self.converts == "rows" else rows)
         if not isinstance(batch, MutableMapping):
             return batch
@@ -38,13 +54,34 @@ class TokenCollator:
             batch = _converted(batch)
         if not self.keeps_source:
             batch.pop("dataset_id", None)
-        if has_documents and self.converts:
+        if self.has_documents and self.converts:
             _keep_documents_apart(batch)
+            if self.flattens == "always" or (self.flattens == "cheap" and _is_cheap_to_flatten(batch)):
+                return flat(batch)
         return batch
 
 
-def _restarts(row: Mapping[str, Any]) -> bool:
-    return bool((row["position_ids"][1:] == 0).any())
+def flat(batch: Mapping[str, Any]) -> Any:
+    """Rows end to end, as packed rows are. Flash attention finds no edges in a batch of several rows."""
+    if "attention_mask" in batch or "cu_seq_lens_q" in batch:
+        return batch
+    shape, positions = batch["input_ids"].shape, batch["position_ids"].flatten()
+    edges = torch.cat([(positions == 0).nonzero()[:, 0], positions.new_tensor([len(positions)])]).int()
+    result = {key: reshaped(value, shape, (1, len(positions))) for key, value in batch.items()}
+    for side in "qk":
+        result |= {f"cu_seq_lens_{side}": edges, f"max_length_{side}": int(edges.diff().max())}
+    return result
+
+
+def reshaped(value: Any, old: tuple[int, ...], new: tuple[int, ...]) -> Any:
+    """Changes the first two dimensions of a tensor that has an entry for each token, and leaves anything else."""
+    return value.reshape(*new, *value.shape[2:]) if torch.is_tensor(value) and value.shape[:2] == old else value
+
+
+def _is_cheap_to_flatten(batch: Mapping[str, Any]) -> bool:
+    """Eager and sdpa attention score every pair of a row's tokens. A value for each row needs its rows, too."""
+    rows, length = batch["input_ids"].shape
+    return rows * (rows - 1) * length**2 <= 2**22 and "dataset_id" not in batch
 
 
 def _converted(rows: Any) -> Any:

@@ -16,6 +16,7 @@ from transformers import TrainerCallback, TrainerState
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.integrations.accelerate import check_ranks
 from megasamplers.integrations.seeding import seed_micro_batch
+from megasamplers.integrations.transformers.edges import check_edges
 from megasamplers.integrations.transformers.loaders import place_of
 from megasamplers.integrations.transformers.rows import for_the_model
 from megasamplers.loading.loader import ResumableLoader
@@ -26,6 +27,15 @@ UNKNOWN_LOOP = (
     "This Trainer's loop is of a shape that SamplerTrainerMixin doesn't know.\nIt is tested with transformers 4.57.1 "
     "and 5.27.1: use one of those, or upgrade megasamplers."
 )
+
+
+def saved_order(checkpoint: Any) -> str | None:
+    """The kind of order in a checkpoint's state, if it has one. Loading it reports any damage."""
+    try:
+        order = json.loads(Path(checkpoint, STATE_FILE).read_text(encoding="utf-8"))["order"]
+        return str(order["order"]["kind"] if isinstance(order.get("order"), dict) else order["kind"])
+    except (OSError, ValueError, RecursionError, TypeError, KeyError, AttributeError):
+        return None
 
 
 class _Accumulation(int):
@@ -70,6 +80,7 @@ class Run(TrainerCallback):
         self._steps = loader.global_batches()
         self._batches: list[Any] = []  # Those of the step in progress.
         self._in_epoch = self._in_step = 0  # The micro-batches that have been trained on.
+        self._begun = False
 
     @property
     def _plan(self) -> Any:
@@ -147,6 +158,9 @@ class Run(TrainerCallback):
         if not self._batches:  # Or else a callback ended the epoch inside this step, and the rest of it is still due.
             step = next(self._steps)
             self._batches, self._stop = [for_the_model(batch) for batch in step], step.consumed_samples
+        if not self._begun:  # By now the model is on its devices, with the checkpoint's weights.
+            self._begun = True
+            check_edges(self._trainer, self.dataset, self._batches[0])
         rest = self._batches[self._in_step :]
         accumulation = self._trainer.args.gradient_accumulation_steps = _Accumulation(len(rest))
         accumulation.before = self._in_epoch
