@@ -58,15 +58,30 @@ def test_the_sampling_strategy_is_honoured_or_refused(f, tmp_path):
 
 
 def test_experts_that_round_differently_are_not_taken_for_a_leak(f, tmp_path):
-    from transformers import MixtralConfig, MixtralForCausalLM
+    from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
     def main():
-        sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
-        for seed, dtype in enumerate([torch.float32, torch.bfloat16] * 2):
+        sizes = {"vocab_size": 99, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "head_dim": 8}
+        experts = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+        rows = ms.PackedDataset([[5, 6, 7, 8, 9], [10, 20, 30, 11]], 16, format="transformers")
+        for seed in range(8):
             torch.manual_seed(seed)
-            model = MixtralForCausalLM(MixtralConfig(vocab_size=f.VOCABULARY, num_hidden_layers=2, **sizes)).to(dtype)
-            rows = ms.PackedDataset(f.DOCUMENTS[:4], 48, format="transformers")
+            model = Qwen3MoeForCausalLM(Qwen3MoeConfig(num_key_value_heads=2, **sizes, **experts))
             assert f.Resumable(model, f.arguments(tmp_path)).evaluate(rows)["eval_loss"] > 0
+
+    f.on_ranks(1, main)
+
+
+def test_mamba_is_refused_whoever_has_packed_the_rows(f, tmp_path):
+    from transformers import DataCollatorWithFlattening, MambaConfig, MambaForCausalLM
+
+    def main():
+        args, collator = f.arguments(tmp_path, max_steps=1, save_strategy="no"), DataCollatorWithFlattening()
+        mamba = MambaForCausalLM(MambaConfig(vocab_size=f.VOCABULARY, hidden_size=8, num_hidden_layers=1))
+        for data in ((collator, f.text(8)), (None, ms.PackedDataset(f.DOCUMENTS[:24], 48, format="transformers"))):
+            with pytest.raises(ms.SamplerConfigError, match="doesn't keep the documents of a row apart"):
+                f.Resumable(mamba, args, *data).train()
+        assert f.Resumable(f.model(), args, collator, f.text(8)).train().global_step == 1
 
     f.on_ranks(1, main)
 
@@ -88,6 +103,8 @@ def test_tensor_parallel_peers_get_the_same_data(f, tmp_path, monkeypatch):
         trainer = f.Resumable(LlamaForCausalLM.from_pretrained(tmp_path, **options), args, f.pad, f.text(22))
         recorder = f.Recorder(trainer)
         trainer.train()
+        packed = ms.PackedDataset(f.DOCUMENTS[:5], 48, format="transformers")
+        assert f.Resumable(trainer.model, args).evaluate(packed)["eval_loss"] > 0  # Both peers try the model.
         return [step.rows for step in recorder.steps.values()], trainer.predict(f.text(5))
 
     (alone, expected), (together, result) = f.on_ranks(1, main), f.on_ranks(2, main)

@@ -151,14 +151,14 @@ def test_long_rows_are_not_joined_for_attention_that_scores_every_pair(f, tmp_pa
 def test_models_that_ignore_the_edges_of_documents_are_refused_on_every_process(f, tmp_path):
     import transformers
 
-    sizes = {"vocab_size": f.VOCABULARY, "hidden_size": 16, "num_hidden_layers": 2}
+    sizes = {"vocab_size": f.VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 16}
     configs = [
-        transformers.MambaConfig(**sizes),
         transformers.Lfm2Config(**sizes, **heads, layer_types=["conv", "full_attention"]),
         transformers.MptConfig(**sizes, n_heads=2),
         transformers.BloomConfig(**sizes, n_head=2),
     ]
+    torch.manual_seed(0)
     models = [transformers.AutoModelForCausalLM.from_config(config) for config in configs]
     packed = ms.PackedDataset(f.DOCUMENTS[:24], 48, format="transformers")
 
@@ -173,6 +173,23 @@ def test_models_that_ignore_the_edges_of_documents_are_refused_on_every_process(
         assert f.Resumable(f.model(), args, train_dataset=packed).train().global_step == 1
 
     f.on_ranks(2, main)
+
+
+@pytest.mark.parametrize("additive", [False, True])
+def test_a_collator_that_makes_its_own_mask_is_tried_with_such_a_mask(f, tmp_path, additive):
+    rows = ms.PackedDataset(f.DOCUMENTS[:4], 48, format="transformers")
+
+    def with_mask(some):
+        batch = rows.collate_fn(some)
+        document = (batch["position_ids"][0] == 0).cumsum(0)
+        seen = (document == document[:, None]).tril()[None, None]
+        return batch | {"attention_mask": (~seen * -1e9).double() if additive else seen}
+
+    def main():
+        losses = [f.Resumable(llama(f), f.arguments(tmp_path), each).evaluate(rows) for each in (None, with_mask)]
+        assert losses[0]["eval_loss"] == pytest.approx(losses[1]["eval_loss"])
+
+    f.on_ranks(1, main)
 
 
 def test_a_model_is_tried_once_and_trains_as_if_it_never_was(f, tmp_path):

@@ -77,7 +77,9 @@ def _leaks(model: torch.nn.Module, batch: dict[str, Any]) -> bool:
 
     usual = middle(-1, 0)
     earlier, later = ([float((middle(side, n) - usual).abs().mean()) for n in range(_TRIALS)] for side in (0, 2))
-    return min(earlier) > min(4 * max(later), 0.1 * float(usual.abs().mean()))
+    scale = float(usual.abs().mean())
+    # The floor is for kernels that round by a token's place. The cap is for models that really do look ahead.
+    return min(earlier) > min(max(4 * max(later), 5e-7 * scale), 0.1 * scale)
 
 
 def _trial_row(batch: dict[str, Any], tokens: torch.Tensor, places: torch.Tensor) -> dict[str, Any]:

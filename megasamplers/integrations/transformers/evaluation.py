@@ -54,7 +54,8 @@ class RealRows:
 
     def __iter__(self) -> Iterator[Any]:
         accelerator = self._trainer.accelerator
-        options = {name: getattr(self._loader, name) for name in _OPTIONS} | {"collate_fn": self._collate}
+        options: dict[str, Any] = {name: getattr(self._loader, name) for name in _OPTIONS}
+        options["collate_fn"] = self._collate
         # A rank with nothing left still joins the others' collectives. A generator keeps torch off the global one.
         indices = [batch or [0] for batch in self._batches]
         loader = DataLoader(self.dataset, batch_sampler=indices, generator=torch.Generator(), **options)
