@@ -25,8 +25,7 @@ class PretrainingSampler(AssignableSizes):
     """Yields this rank's micro-batches of `order`, as lists of indices. It is a DataLoader's `batch_sampler`.
 
     A step holds the same samples on any number of ranks. One `for` loop, a pass, gives about one epoch and never stops
-    inside a step: samples that don't fill one open the next pass. Use it in a ResumableLoader, since a plain
-    DataLoader's workers move it ahead of training.
+    inside a step: samples that don't fill one open the next pass.
 
     Args:
         order: Which sample comes at each position, such as `ShuffledOrder(len(dataset))`.

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from megasamplers._values import MAX_GLOBAL_BATCH, all_or_nothing, flag, optional_whole, whole
 from megasamplers.compat.own_loop import batches_from_own_loop
 from megasamplers.errors import SamplerConfigError, StateMismatchError
-from megasamplers.loading.frameworks import StatefulPass, batch_size_for_deepspeed, check_prepared
+from megasamplers.loading.frameworks import StatefulPass, batch_size_for_deepspeed, check_prepared, counting_arrivals
 from megasamplers.orders import Order
 from megasamplers.orders.packed import PackedOrder
 from megasamplers.ranks import Ranks
@@ -99,7 +99,7 @@ class Assignable(Sampler):
         vars(self).update(zip(("consumed_samples", *_RANKS), (self._cursor.count, *ranks[:2]), strict=True))
 
     def __iter__(self) -> Iterator[list[int]]:
-        return StatefulPass.over(self._cursor, self._walk)
+        return counting_arrivals(self._cursor, StatefulPass.over(self._cursor, self._walk))
 
     @property
     def _has_own_loop(self) -> bool:
@@ -137,7 +137,7 @@ class Assignable(Sampler):
     @property
     def consumed_samples(self) -> int:
         """The samples handed out to all ranks together. Writing it seeks."""
-        return self._cursor.count
+        return self._cursor.consumed_samples
 
     @consumed_samples.setter
     def consumed_samples(self, count: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import sys
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any
 
 from megasamplers._values import flag, shown, whole
 from megasamplers.errors import SamplerConfigError, StateMismatchError
-from megasamplers.sampling.cursor import Cursor
+from megasamplers.sampling.cursor import Cursor, Pass
 from megasamplers.sampling.sampler import cursor_of
 
 # Lightning passes these, at values that mean nothing, when it copies a loader.
@@ -161,6 +162,33 @@ def shaped_as_saved(state: dict[str, Any]) -> dict[str, Any]:
         set_element(shape, path, None)
     # The load overwrites every value, but an object that collects state may look at the count first.
     return shape | {key: state[key] for key in {"consumed_samples"} & {*shape}} or state
+
+
+def counting_arrivals(cursor: Cursor, batches: Iterator[Any]) -> Iterator[Any]:
+    """For `__iter__`. Under a plain DataLoader with workers, the count is kept at what that has delivered."""
+    frame = caller_in("torch.utils.data.dataloader", "_reset", within=2)
+    reader = frame and frame.f_locals["self"]
+    ahead = (getattr(reader, "_prefetch_factor", 0) or 0) * getattr(reader, "_num_workers", 0)
+    return _ReadAhead(cursor, batches, ahead) if ahead else batches
+
+
+class _ReadAhead(Iterator[Any]):
+    """torch asks for `ahead` batches at once, and then for one more as it delivers each, also past the end."""
+
+    def __init__(self, cursor: Cursor, batches: Iterator[Any], ahead: int) -> None:
+        self._cursor, self._batches, self._ahead = cursor, batches, ahead
+        self._pass: Pass | None = None
+        self._counts: deque[int] = deque(maxlen=ahead + 1)
+
+    def __next__(self) -> Any:
+        cursor = self._cursor
+        try:
+            return next(self._batches)
+        finally:
+            self._pass = self._pass or cursor.last_pass
+            if self._pass and self._pass is cursor.last_pass:  # Or else it has been moved since.
+                self._counts.append(cursor.count)
+                cursor.received = self._counts[0] if len(self._counts) > self._ahead else self._pass.start
 
 
 class StatefulPass(chain):

@@ -62,7 +62,7 @@ class Mix:
     def deals_like(self, other: Mix, start: int, stop: int) -> bool:
         """Whether each source has the same turns among those positions. Either may have idle sources at its end."""
         counts = ([np.trim_zeros(mix.counts(end), "b") for mix in (self, other)] for end in (start, stop))
-        return all(np.array_equal(*both) for both in counts)
+        return all(np.array_equal(own, others) for own, others in counts)
 
     def position_of(self, source: int, turn: int) -> int | None:
         """The inverse of `deal`, or None if the source never gets that far."""

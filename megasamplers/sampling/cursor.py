@@ -41,7 +41,8 @@ class Cursor:
     start: Start
     endless: bool = False
     plan: Plan = None  # type: ignore[assignment]  # Until the ranks are known.
-    count: int = 0  # consumed_samples.
+    count: int = 0  # After the last batch that was handed out.
+    received: int | None = None  # After the last that has arrived, where something reads the sampler ahead.
     given: int | None = 0  # The count at the last move, until a trainer's adapter has taken note of it.
     guesses_layout: bool = False  # Whether it went there by a bare count, in an order that depends on the layout.
     last_pass: Pass | None = None  # Since the last move.
@@ -55,14 +56,18 @@ class Cursor:
         return self.start is Start.ZERO
 
     @property
+    def consumed_samples(self) -> int:
+        return self.count if self.received is None else self.received
+
+    @property
     def step_start(self) -> int:
         """The end of the last complete step, which is where a restart goes on."""
-        return 0 if self.from_zero else self.plan.steps.floor(self.count)
+        return 0 if self.from_zero else self.plan.steps.floor(self.consumed_samples)
 
     def move(self, count: int, plan: Plan | None = None) -> None:
         """Goes to `count`, and ends any pass."""
         self.count, self.plan, self.running, self.last_pass = count, plan or self.plan, None, None
-        self.amended, self.given = (), count
+        self.amended, self.given, self.received = (), count, None
 
     def amend(self, plan: Plan, position: int) -> None:
         """Changes what comes from `position` on, and lets a running pass go on."""
@@ -87,7 +92,7 @@ class Cursor:
         if self.plan.refusal:
             raise SamplerConfigError(self.plan.refusal)
         start, last = self.step_start, self.last_pass
-        if self.start is Start.UNFINISHED_PASS and last and last.stop != self.count:
+        if self.start is Start.UNFINISHED_PASS and last and last.stop != self.consumed_samples:
             start = last.start
         if start == 0:  # Early sizes wait until now: loaded state might have put them in the past.
             self.plan.layout.check_steps(self.plan.steps, 0)
@@ -96,6 +101,7 @@ class Cursor:
     def walk(self, this: Pass, batches: Iterator[tuple[int, T]]) -> Generator[T, None, None]:
         """Hands on the batches of `this`, and counts each as it does, so what a loader has prefetched never counts."""
         self.count, self.running, self.last_pass, self.handed_out = this.start, this, this, True
+        self.received = None
         if self.plan.warnings:
             batches = self._with_warnings(batches)
         try:

@@ -92,6 +92,7 @@ class FixedSizeSampler(Sampler):
         )
         if past and order is not past.order:
             order = continuing(order, past.order, count)
+            self._skips.check_added(order, past.order)
         if self._cursor.plan and order == self._cursor.plan.order:
             order = self._cursor.plan.order  # It may have a permutation in hand.
         layouts = past.layouts if past else ((0, self._original(layout)),)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from megasamplers._values import listed, shown, whole
-from megasamplers.errors import SamplerConfigError
+from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.orders import Order, SequentialOrder
-from megasamplers.orders.skipping import SkippingOrder, checked_ranges
+from megasamplers.orders.skipping import SkippingOrder, as_skipping, checked_ranges
 from megasamplers.sampling.steps import Steps
 
 
@@ -54,6 +54,20 @@ class Skips:
                 "ones.\nRemove it, and add the positions that you mean to skip_samples."
             )
         return SkippingOrder(order, [*self._positions, *cuts])
+
+    def check_added(self, order: Order, saved: Order) -> None:
+        """A step that is added to a plain list may have been read off a log in which earlier skips have moved it."""
+        earlier = as_skipping(saved).ranges
+        if self._by_restart or not (earlier and self.by_step):
+            return
+        known = SkippingOrder(SequentialOrder(1), [*earlier, *self._positions])
+        for start, stop in as_skipping(order).ranges:
+            if stop > earlier[0][1] and known.after_cuts(max(start, earlier[0][1])) < known.after_cuts(stop):
+                raise StateMismatchError(
+                    "skip_steps has a new step after one that the run skips already, and the trainer's log numbers "
+                    "those otherwise than the list does.\nGive each restart the steps as the log showed them, as in "
+                    "skip_steps={1: [412], 2: [520]}, or use skip_samples."
+                )
 
     def _cuts(self, steps: Steps, position: Callable[[int], int]) -> list[list[int]]:
         lists = [[(steps.span(first)[0], steps.span(last)[1]) for first, last in ranges] for ranges in self._restarts]

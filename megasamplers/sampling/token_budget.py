@@ -126,6 +126,7 @@ class BudgetSampler(Sampler):
         batches = _Batches(packed, order)
         if past:
             continuing(order, past.order, count)
+            self._skips.check_added(order, past.order)
         batch = batches.at(count)
         if batches.start(batch) != count:
             raise SamplerConfigError(

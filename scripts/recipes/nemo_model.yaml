@@ -34,7 +34,6 @@ trainer:
   max_epochs: 2
   num_sanity_val_steps: 0
   log_every_n_steps: 5
-  use_distributed_sampler: false # The sampler already gives each rank its share.
   logger: false # exp_manager adds this and the next.
   enable_checkpointing: false
 

@@ -44,7 +44,7 @@ def in_a_list(dataset, sampler):
 
 
 def subclassed(dataset, sampler):
-    return Subclass(dataset, batch_sampler=sampler)
+    return Subclass(dataset, batch_sampler=sampler, num_workers=1)
 
 
 def stateful(dataset, sampler):

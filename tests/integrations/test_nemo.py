@@ -1,5 +1,6 @@
 """SamplerDataMixin on a real ModelPT. test_nemo_versions.py runs this file on NeMo 2.7 as well."""
 
+import json
 import multiprocessing
 import os
 import signal
@@ -16,13 +17,16 @@ from omegaconf import OmegaConf
 from megasamplers import (
     EvaluationSampler,
     MegatronPretrainingRandomSampler,
+    PackedDataset,
     SamplerConfigError,
+    SequentialOrder,
     ShuffledOrder,
     build_dataloader,
     build_sampler,
 )
 from tests.support.corpora import documents, write_pair, write_sources
 from tests.support.examples import example
+from tests.support.peers import ROOT
 from tests.support.processes import run_ranks
 
 SIZES = {"micro_batch_size": 2, "global_batch_size": 8}
@@ -64,6 +68,61 @@ def test_exp_manager_resumes_exactly_on_another_number_of_processes(n, tmp_path_
     resumed = forked(after, lambda: n.fit(cfg, folder))
     n.training.check_same(unbroken, resumed, 3)
     assert resumed.validations == [step for step in unbroken.validations if step >= 3] != []
+
+
+@pytest.mark.parametrize(
+    ("node", "before", "after"),
+    [
+        ({"num_workers": 0}, 1, 1),
+        ({"num_workers": 2, "defer_setup": True}, 1, 2),
+        ({"num_workers": 1, "ours": 1}, 2, 1),
+    ],
+    ids=str,
+)
+def test_a_model_that_builds_its_own_sampler_resumes_with_nothing_added(n, tmp_path_factory, node, before, after):
+    def fit(size, *folder, **options):
+        options |= {"model": n.HandWritten, "max_steps": 15, "use_distributed_sampler": True, "limit_val_batches": 0}
+        return forked(size, lambda: n.fit({"train_ds": node}, *folder, **options))
+
+    folder, unbroken = tmp_path_factory.mktemp("run"), fit(before)
+    assert len({index for step in range(1, 13) for index in unbroken.seen[step]}) == 96
+    fit(before, folder, crash_after=7)
+    n.training.check_same(unbroken, fit(after, folder), 7)
+
+
+def packed_model(n):
+    class Model(n.Model):
+        def build_dataset(self, config, split):
+            return PackedDataset([[n] * (9 + n % 8) for n in range(24)], 16)
+
+        def loss(self, batch):
+            index = batch["tokens"].unique_consecutive()
+            return super().loss({"index": index, "x": torch.ones(1, 3).double(), "y": index.double()})
+
+    return Model
+
+
+def test_drop_last_is_honoured_and_packed_rows_are_shuffled(n):
+    run = n.fit({"train_ds": {"drop_last": False}, **SIZES}, max_epochs=1)
+    assert run.stream() == list(range(22))
+    for node, kind in (({}, ShuffledOrder), ({"shuffle": False}, SequentialOrder)):
+        assert isinstance(packed_model(n)({"train_ds": node, **SIZES})._train_dl.batch_sampler.order, kind)
+
+
+@pytest.mark.parametrize("name", ["drop_last", "packed"])
+def test_a_run_that_release_0_2_began_under_those_settings_keeps_its_order(n, name):
+    folder = ROOT / "tests/fixtures/released-0.2"
+    cfg = {"train_ds": {"drop_last": False} if name == "drop_last" else {}, **SIZES}
+    model = packed_model(n) if name == "packed" else None
+    resumed = n.fit(cfg, checkpoint=folder / f"nemo-{name}.ckpt", model=model)
+    assert list(resumed.seen.values()) == json.loads((folder / "nemo.json").read_text())[name]
+
+
+def test_a_corpus_refuses_fill_in_the_middle(n, tmp_path):
+    data = {"data_prefix": write_sources(tmp_path, web=9), "seq_length": 4, "sampler": "corpus", "add_fim": True}
+    model = corpus_model(n)({"data": data, **SIZES})
+    with pytest.raises(SamplerConfigError, match="add_fim"):
+        model.setup_training_data(model.cfg.data)
 
 
 def test_a_model_built_before_the_process_group_gets_each_rank_its_share(n, tmp_path):

@@ -25,6 +25,7 @@ def test_the_newest_lightning_passes_the_same_tests():
         "lightning",
         "2.6.6",
         "test_lightning.py",
+        "test_lightning_automatic.py",
         "test_lightning_setups.py",
         "test_lightning_resume.py",
         "test_lightning_hardware.py",

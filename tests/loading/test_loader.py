@@ -230,3 +230,19 @@ def test_a_loader_with_live_workers_can_be_pickled():
 def test_options_that_would_break_the_order_are_refused(build, message):
     with pytest.raises(ms.SamplerConfigError, match=message):
         build()
+
+
+@pytest.mark.parametrize("options", [{"num_workers": 2}, {"num_workers": 1, "persistent_workers": True}], ids=str)
+def test_under_a_plain_loader_with_workers_a_sampler_counts_what_has_arrived(options):
+    def sampler():
+        return ms.PretrainingSampler(ms.ShuffledOrder(22), micro_batch_size=2, global_batch_size=4)
+
+    def run(one, **options):
+        loader, seen = torch.utils.data.DataLoader(range(22), batch_sampler=one, **options), []
+        for stop in (4, 99, 2, 99):
+            for _, batch in zip(range(stop), loader, strict=False):
+                seen.append((batch.tolist(), one.consumed_samples, one.state_dict()["consumed_samples"]))
+            seen.append(one.consumed_samples)
+        return seen
+
+    assert run(sampler(), **options) == run(sampler())

@@ -1,12 +1,14 @@
 """The run of tests.support.training as a NeMo model. Importing it imports NeMo."""
 
 import logging
+import re
 
 import torch
 from nemo.core import ModelPT
 from nemo.utils.exp_manager import exp_manager
 from omegaconf import OmegaConf
 
+from megasamplers import MegatronPretrainingRandomSampler, ResumableLoader
 from megasamplers.integrations.nemo import SamplerDataMixin
 from tests.support import training
 
@@ -41,6 +43,25 @@ class Model(SamplerDataMixin, ModelPT):
         return []
 
 
+class HandWritten(ModelPT):
+    """As models were written for NVIDIA's samplers. It reads its count from the checkpoint's name."""
+
+    loss, on_validation_start = training.Model.loss, training.Model.on_validation_start
+    training_step, list_available_models, setup_validation_data = Model.training_step, None, lambda *_: None
+
+    def __init__(self, cfg, trainer=None):
+        super().__init__(OmegaConf.create({"optim": OPTIM, **cfg}), trainer)
+        self.weight = torch.nn.Parameter(torch.zeros(3, dtype=torch.float64))
+        self.seen, self.rates, self.epochs, self.validations = {}, {}, {}, []
+
+    def setup_training_data(self, config):
+        found = re.search(r"consumed_samples=(\d+)", str(self._trainer.ckpt_path))
+        rows, count = training.Rows(100), int(found[1]) if found else 0
+        sampler = MegatronPretrainingRandomSampler(len(rows), count, 2, None, None, global_batch_size=8)
+        loader = ResumableLoader if config.get("ours") else torch.utils.data.DataLoader
+        self._train_dl = loader(rows, batch_sampler=sampler, num_workers=config.num_workers)
+
+
 class Crash(training.pl.Callback):
     def __init__(self, step):
         self.step = step
@@ -54,7 +75,7 @@ def trainer_for(callbacks=(), accumulate=4, **options):
     return training.Case({"max_epochs": 3}, accumulate=accumulate, validates=True).make_trainer([*callbacks], **options)
 
 
-def fit(cfg, folder=None, crash_after=None, checkpoint=None, **options):
+def fit(cfg, folder=None, crash_after=None, checkpoint=None, model=None, **options):
     """With a folder, exp_manager saves there at every step, and resumes from there."""
     trainer = trainer_for([Crash(crash_after)], **options)
     if folder:
@@ -65,7 +86,7 @@ def fit(cfg, folder=None, crash_after=None, checkpoint=None, **options):
         exp_manager(trainer, {"checkpoint_callback_params": saving, **where, **resuming})
         if torch.distributed.is_initialized():
             torch.distributed.barrier()  # In place of the five seconds that the other ranks would give the first.
-    model = Model(cfg, trainer)
+    model = (model or Model)(cfg, trainer)
     try:
         trainer.fit(model, ckpt_path=checkpoint)
     except InterruptedError:

@@ -147,7 +147,7 @@ class SamplerCheckpoint(_Callback):
             given, cursor = cursor.given, cursor_of(sampler)
             cursor.given = given
         self._derive_accumulation(trainer, loader)
-        if cursor.last_pass and cursor.given is not None and cursor.count != cursor.last_pass.stop:
+        if cursor.last_pass and cursor.given is not None and cursor.consumed_samples != cursor.last_pass.stop:
             cursor.move(cursor.given)  # A Tuner or a look at the first batch has read samples that nobody trained on.
         if cursor.given is not None or not saved.has_position:
             saved.take_given(cursor.step_start, resumes=bool(trainer.ckpt_path or trainer.global_step))

@@ -114,9 +114,7 @@ def _order(args: Any, settings: dict[str, Any], dataset: Any, saved: str | None)
 
 
 def evaluation_loader(trainer: Any, dataset: Any, description: str, batch_size: int) -> ResumableLoader:
-    with warnings.catch_warnings():  # Predictions are for each row once, in order, whatever the weights.
-        warnings.filterwarnings("ignore", "The corpus has weights")
-        return _loader(trainer, dataset, description, {"name": "evaluation", "micro_batch_size": batch_size})
+    return _loader(trainer, dataset, description, {"name": "evaluation", "micro_batch_size": batch_size})
 
 
 def _loader(
