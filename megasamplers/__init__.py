@@ -16,16 +16,16 @@ _HOMES = {
     "ranks": ["check_ranks_agree"],
     "orders": ["Order", "SequentialOrder", "BucketedOrder", "RandpermOrder", "ShuffledOrder", "BlendedOrder"],
     "sampling.schedule": ["BatchSchedule"],
-    "samplers": ["PretrainingSampler", "EvaluationSampler", "TokenBudgetSampler"],
+    "sampling.samplers": ["PretrainingSampler", "EvaluationSampler", "TokenBudgetSampler"],
     "datasets.seeded": ["RandomSeedDataset"],
     "datasets.synthetic": ["SyntheticDataset"],
-    "tokens.indexed": ["IndexedDocuments"],
-    "tokens.chunked": ["ChunkedDataset"],
-    "tokens.packed": ["PackedDataset"],
-    "tokens.corpus": ["Corpus"],
-    "tokens.ordered": ["OrderedDataset"],
+    "documents.indexed": ["IndexedDocuments"],
+    "rows.chunked": ["ChunkedDataset"],
+    "rows.packed": ["PackedDataset"],
+    "corpus.dataset": ["Corpus"],
+    "datasets.ordered": ["OrderedDataset"],
     "loading.loader": ["ResumableLoader"],
-    "loading.dispatch": ["DispatchLoader"],
+    "dispatch.loader": ["DispatchLoader"],
     "compat.nemo": [
         "BaseMegatronSampler",
         "MegatronPretrainingSampler",
@@ -67,11 +67,14 @@ if TYPE_CHECKING:  # The same names, for type checkers and editors.
     )
     from megasamplers.config import build_dataloader as build_dataloader
     from megasamplers.config import build_sampler as build_sampler
+    from megasamplers.corpus.dataset import Corpus as Corpus
+    from megasamplers.datasets.ordered import OrderedDataset as OrderedDataset
     from megasamplers.datasets.seeded import RandomSeedDataset as RandomSeedDataset
     from megasamplers.datasets.synthetic import SyntheticDataset as SyntheticDataset
+    from megasamplers.dispatch.loader import DispatchLoader as DispatchLoader
+    from megasamplers.documents.indexed import IndexedDocuments as IndexedDocuments
     from megasamplers.errors import SamplerConfigError as SamplerConfigError
     from megasamplers.errors import StateMismatchError as StateMismatchError
-    from megasamplers.loading.dispatch import DispatchLoader as DispatchLoader
     from megasamplers.loading.loader import ResumableLoader as ResumableLoader
     from megasamplers.orders import BlendedOrder as BlendedOrder
     from megasamplers.orders import BucketedOrder as BucketedOrder
@@ -80,12 +83,9 @@ if TYPE_CHECKING:  # The same names, for type checkers and editors.
     from megasamplers.orders import SequentialOrder as SequentialOrder
     from megasamplers.orders import ShuffledOrder as ShuffledOrder
     from megasamplers.ranks import check_ranks_agree as check_ranks_agree
-    from megasamplers.samplers import EvaluationSampler as EvaluationSampler
-    from megasamplers.samplers import PretrainingSampler as PretrainingSampler
-    from megasamplers.samplers import TokenBudgetSampler as TokenBudgetSampler
+    from megasamplers.rows.chunked import ChunkedDataset as ChunkedDataset
+    from megasamplers.rows.packed import PackedDataset as PackedDataset
+    from megasamplers.sampling.samplers import EvaluationSampler as EvaluationSampler
+    from megasamplers.sampling.samplers import PretrainingSampler as PretrainingSampler
+    from megasamplers.sampling.samplers import TokenBudgetSampler as TokenBudgetSampler
     from megasamplers.sampling.schedule import BatchSchedule as BatchSchedule
-    from megasamplers.tokens.chunked import ChunkedDataset as ChunkedDataset
-    from megasamplers.tokens.corpus import Corpus as Corpus
-    from megasamplers.tokens.indexed import IndexedDocuments as IndexedDocuments
-    from megasamplers.tokens.ordered import OrderedDataset as OrderedDataset
-    from megasamplers.tokens.packed import PackedDataset as PackedDataset

@@ -184,3 +184,11 @@ def check_size(name: str, tree: Any, count_text: bool = True) -> None:
             return
         level = [item for node in containers for item in ([*node, *node.values()] if isinstance(node, dict) else node)]
     raise SamplerConfigError(f"{name} is nested deeper than the limit of {MAX_DEPTH} levels.")
+
+
+def checked_index(index: Any, size: int, what: str = "row") -> int:
+    """As for a list, so that a `for` loop over a dataset ends."""
+    number = index.__index__()
+    if not -size <= number < size:
+        raise IndexError(f"There is no {what} {number}: there are {size}.")
+    return number + size if number < 0 else number

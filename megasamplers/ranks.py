@@ -119,6 +119,12 @@ def data_parallel_group(group: Any = None) -> Any:
     return group.get_group(dimensions[0]) if dimensions else None
 
 
+def wire_of(group: Any) -> str:
+    """The kind of device that a group's backend sends from, read from a text like "cpu:gloo,cuda:nccl"."""
+    kinds = [entry.partition(":")[0] for entry in sys.modules["torch.distributed"].get_backend_config(group).split(",")]
+    return "cpu" if "cpu" in kinds else kinds[0]
+
+
 def _megatron() -> Any:
     megatron = sys.modules.get("megatron.core.parallel_state")
     return megatron if megatron and megatron.model_parallel_is_initialized() else None

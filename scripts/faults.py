@@ -26,12 +26,12 @@ from faulting.corpus import check_corpus
 from faulting.runs import TOLERANCE, Layout, Run
 
 from megasamplers import build_dataloader
-from megasamplers.cli.rehearse.corpus import read_corpus
-from megasamplers.cli.rehearse.job import Job
-from megasamplers.cli.rehearse.launch import RunFailedError, loopback_interface, workspace
-from megasamplers.cli.rehearse.report import compare
-from megasamplers.cli.rehearse.settings import Data
-from megasamplers.cli.rehearse.trainer import save_atomically
+from megasamplers.rehearse.corpus import read_corpus
+from megasamplers.rehearse.job import Job
+from megasamplers.rehearse.launch import RunFailedError, loopback_interface, workspace
+from megasamplers.rehearse.report import compare
+from megasamplers.rehearse.settings import Data
+from megasamplers.rehearse.trainer import save_atomically
 
 SAMPLES, GLOBAL_BATCH, STEPS_IN_TWO_EPOCHS = 252, 24, 21  # An epoch is 10.5 steps, so steps straddle epochs.
 

@@ -124,37 +124,37 @@ MUTANTS = {
         "orders/mix.py", "counts + self._before.take(nodes)", "counts", "orders/test_blended.py every_source_goes_on"
     ),
     "rounding is forgotten at a change": Mutant(
-        "orders/corpus.py", "carry=True", "carry=False", "tokens/test_corpus.py rare_source"
+        "corpus/order.py", "carry=True", "carry=False", "corpus/test_corpus.py rare_source"
     ),
     "a source keeps its first epoch's rows": Mutant(
-        "orders/corpus.py",
+        "corpus/order.py",
         "turns // self._rows[sources]",
         "turns * 0",
-        "tokens/test_corpus.py (any_restarts and 0-chunk)",
+        "corpus/test_corpus.py (any_restarts and 0-chunk)",
     ),
     "a moved source passes for a new one": Mutant(
-        "orders/corpus_sources.py",
+        "corpus/matching.py",
         "unclaimed.get(source.identity, {})",
         "unclaimed.get(source.identity, {}) if needs_name else {}",
-        "tokens/test_corpus.py (any_restarts and 0-chunk)",
+        "corpus/test_corpus.py (any_restarts and 0-chunk)",
     ),
     "what was read ahead outlives a reweight": Mutant(
-        "loading/loader.py", "if wanted.still_wanted(fetched):", "if True:", "tokens/test_corpus.py inside_a_loop"
+        "loading/loader.py", "if wanted.still_wanted(fetched):", "if True:", "corpus/test_corpus.py inside_a_loop"
     ),
     "a packed row takes its neighbour's slots": Mutant(
-        "tokens/best_fit.py", "inside + int(self._first_row[node])", "inside", "tokens/test_packed.py as_few_as"
+        "rows/best_fit.py", "inside + int(self._first_row[node])", "inside", "rows/test_packed.py as_few_as"
     ),
     "the loader begins a sequential pass again": Mutant(
         "loading/loader.py", "cursor.start = Start.LAST_STEP", "pass", "loading/test_loader.py does_not_begin_again"
     ),
     "a batch is fetched in one epoch": Mutant(
-        "loading/_fetching.py",
+        "loading/fetching.py",
         "for index, fetch.epoch in zip(indices, epochs,",
         "for index, fetch.epoch in zip(indices, epochs[:1] * len(epochs),",
         "loading/test_steps_and_epochs.py upsampled",
     ),
     "padding keeps its loss": Mutant(
-        "loading/_fetching.py", "without_loss(row) if pad else row", "row", "loading/test_loader.py padding_has_no_loss"
+        "loading/fetching.py", "without_loss(row) if pad else row", "row", "loading/test_loader.py padding_has_no_loss"
     ),
     "a step that failed is counted": Mutant(
         "loading/assembler.py", "cursor.move(start)", "pass", "loading/test_steps_and_epochs.py was_not_delivered"

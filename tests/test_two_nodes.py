@@ -10,9 +10,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from megasamplers.cli.rehearse.launch import Torchrun
-from megasamplers.cli.rehearse.records import count_steps, read_steps
-from megasamplers.cli.rehearse.report import compare
+from megasamplers.rehearse.launch import Torchrun
+from megasamplers.rehearse.records import count_steps, read_steps
+from megasamplers.rehearse.report import compare
 from tests.support.rehearsal import scenario_of, train_forked, wait_for, weights_in
 
 

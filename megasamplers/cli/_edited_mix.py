@@ -9,13 +9,13 @@ import numpy as np
 
 from megasamplers._values import number, shown
 from megasamplers.cli._output import printable, section
-from megasamplers.cli._rebuild import layers
-from megasamplers.cli._run import Run
-from megasamplers.cli._sources import Sources
+from megasamplers.corpus.edits import MixSettings, describe_edit
+from megasamplers.corpus.order import CorpusOrder, Source, decoded, encoded
 from megasamplers.errors import SamplerConfigError, StateMismatchError
-from megasamplers.orders.corpus import CorpusOrder, Source, decoded, encoded
-from megasamplers.orders.corpus_edits import MixSettings, describe_edit
 from megasamplers.orders.skipping import as_skipping
+from megasamplers.runs.rebuild import layers
+from megasamplers.runs.run import Run
+from megasamplers.runs.sources import Sources
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.state import write_state
 

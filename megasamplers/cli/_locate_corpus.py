@@ -8,11 +8,11 @@ from itertools import islice
 from typing import Any
 
 from megasamplers._values import whole
-from megasamplers.cli._rebuild import layers
-from megasamplers.cli._run import Run
-from megasamplers.cli._sources import Sources
+from megasamplers.corpus.order import CorpusOrder
 from megasamplers.errors import SamplerConfigError
-from megasamplers.orders.corpus import CorpusOrder
+from megasamplers.runs.rebuild import layers
+from megasamplers.runs.run import Run
+from megasamplers.runs.sources import Sources
 
 MAX_EPOCHS = 2**16
 

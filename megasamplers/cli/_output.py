@@ -6,8 +6,8 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from megasamplers.cli._rebuild import layers
 from megasamplers.orders import BlendedOrder, Order
+from megasamplers.runs.rebuild import layers
 
 _MOST_ROWS = 40  # In text. JSON has them all.
 

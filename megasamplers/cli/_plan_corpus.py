@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from megasamplers.cli._output import printable, section
-from megasamplers.cli._rebuild import layers
-from megasamplers.cli._sources import NoFilesError, Sources
+from megasamplers.runs.rebuild import layers
+from megasamplers.runs.sources import NoFilesError, Sources
 from megasamplers.sampling.plan import Plan
 
 # Up to four epochs, repeated data is worth about as much as new (Muennighoff et al., 2023, arXiv:2305.16264).

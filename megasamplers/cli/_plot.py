@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from megasamplers.cli._output import blend_of, printable, source_name
-from megasamplers.cli._rebuild import layers
+from megasamplers.corpus.order import CorpusOrder
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import Order
-from megasamplers.orders.corpus import CorpusOrder
+from megasamplers.runs.rebuild import layers
 from megasamplers.sampling.plan import Plan
 
 _POINTS = 500

@@ -12,12 +12,12 @@ import numpy as np
 from megasamplers._values import whole
 from megasamplers.cli._edited_mix import edit_lines, judge, trains_on_a_corpus
 from megasamplers.cli._output import emit
-from megasamplers.cli._overrides import with_overrides
-from megasamplers.cli._rebuild import layers, originals
-from megasamplers.cli._run import Run, parser_for, read_run
+from megasamplers.config.overrides import with_overrides
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.orders import Order
 from megasamplers.orders.saved import continuing
+from megasamplers.runs.rebuild import layers, originals
+from megasamplers.runs.run import Run, parser_for, read_run
 from megasamplers.sampling.sampler import logger
 
 _MOST_COUNTED = 2**28  # Counting takes a byte and some 30 ns a sample. Past this, two shuffles' overlap is estimated.

@@ -12,10 +12,10 @@ import numpy as np
 from megasamplers._values import whole
 from megasamplers.cli._locate_corpus import MAX_EPOCHS, CorpusSearch
 from megasamplers.cli._output import blend_of, emit, origin, printable, table
-from megasamplers.cli._rebuild import layers
-from megasamplers.cli._run import Run, add_horizon, horizon, parser_for, read_run
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import BlendedOrder, BucketedOrder, Order, RandpermOrder
+from megasamplers.runs.rebuild import layers
+from megasamplers.runs.run import Run, add_horizon, horizon, parser_for, read_run
 
 _PIECE = 2**18
 

@@ -8,7 +8,7 @@ import runpy
 import sys
 from itertools import takewhile
 
-from megasamplers.cli._overrides import with_overrides
+from megasamplers.config.overrides import with_overrides
 from megasamplers.errors import SamplerConfigError
 
 _HELP = """\

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from megasamplers.cli._balance import balance_report
 from megasamplers.cli._output import blend_of, emit, section, source_name
 from megasamplers.cli._plan_corpus import corpus_lines, corpus_report
-from megasamplers.cli._rebuild import layers
-from megasamplers.cli._run import Run, add_horizon, horizon, parser_for, read_run
-from megasamplers.cli._sources import drawn_without_skips
+from megasamplers.corpus.order import CorpusOrder
 from megasamplers.orders import BlendedOrder, Order
-from megasamplers.orders.corpus import CorpusOrder
+from megasamplers.orders.budget.order import BudgetOrder
 from megasamplers.orders.fitted import FittedOrder
-from megasamplers.orders.packed import PackedOrder
+from megasamplers.runs.balance import balance_report
+from megasamplers.runs.rebuild import layers
+from megasamplers.runs.run import Run, add_horizon, horizon, parser_for, read_run
+from megasamplers.runs.sources import drawn_without_skips
 
 
 def main(argv: list[str]) -> int:
@@ -62,7 +62,7 @@ def _report(run: Run, end: int) -> dict[str, Any]:
         "skipped": cut.reached(end) - end,
         "memory_bytes_per_rank": _memory(core),
     }
-    if isinstance(core, PackedOrder):
+    if isinstance(core, BudgetOrder):
         return report | {
             "micro_batch_size": None,
             "batches_per_epoch": core.batches.count,
@@ -126,7 +126,7 @@ def _memory(order: Order) -> int:
     """The bytes in the order's tables."""
     if isinstance(order, BlendedOrder):
         return sum(_memory(layers(source)[1]) for source in order.orders)
-    if isinstance(order, PackedOrder):
+    if isinstance(order, BudgetOrder):
         return order.memory_bytes
     return 4 * getattr(order, "bucket_size", 0)
 

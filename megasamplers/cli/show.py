@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from megasamplers._values import whole
-from megasamplers.cli._megatron_rows import rows_of
 from megasamplers.cli._output import blend_of, emit, origin, table
-from megasamplers.cli._rebuild import layers
-from megasamplers.cli._run import Run, parser_for, read_run
-from megasamplers.cli._sources import NoFilesError, Sources
-from megasamplers.cli._text import Decode, read_tokenizer
 from megasamplers.errors import SamplerConfigError
+from megasamplers.runs.megatron_rows import rows_of
+from megasamplers.runs.rebuild import layers
+from megasamplers.runs.run import Run, parser_for, read_run
+from megasamplers.runs.sources import NoFilesError, Sources
+from megasamplers.runs.text import Decode, read_tokenizer
 from megasamplers.sampling.plan import Plan
-from megasamplers.sampling.token_budget import PackedPlan
+from megasamplers.sampling.token_budget import BudgetPlan
 
 
 def main(argv: list[str]) -> int:
@@ -102,7 +102,7 @@ def _report(run: Run, step: int, only_rank: int | None, decode: Decode | None) -
 def _positions(plan: Plan, start: int, stop: int, only_rank: int | None) -> dict[int, list[list[int]]]:
     """By rank and micro-batch. -1 is the padding of a rank that an evaluation has no batch left for."""
     layout = plan.layout
-    if only_rank is None and not isinstance(plan, PackedPlan) and stop - start == plan.steps.size_at(start):
+    if only_rank is None and not isinstance(plan, BudgetPlan) and stop - start == plan.steps.size_at(start):
         # All seats at once, because a layout may have to work out the whole step to give any.
         seats = np.concatenate([rows.ravel() for _, rows in plan.positions(range(layout.round), start, stop)])
         by_round = seats.reshape(-1, layout.data_parallel_size, layout.micro_batch_size)

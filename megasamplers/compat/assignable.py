@@ -14,7 +14,7 @@ from megasamplers.compat.own_loop import batches_from_own_loop
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.loading.frameworks import StatefulPass, batch_size_for_deepspeed, check_prepared, counting_arrivals
 from megasamplers.orders import Order
-from megasamplers.orders.packed import PackedOrder
+from megasamplers.orders.budget.order import BudgetOrder
 from megasamplers.ranks import Ranks
 from megasamplers.sampling import dealer
 from megasamplers.sampling.cursor import Cursor, Pass, Start
@@ -229,7 +229,7 @@ class AssignableBudget(Assignable, BudgetSampler):
     """None. Training code looks for the sizes, but no one number would be true."""
 
     def _configure(
-        self, order: PackedOrder, endless: bool, evaluation: bool, batches_per_step: int | None, skips: Skips
+        self, order: BudgetOrder, endless: bool, evaluation: bool, batches_per_step: int | None, skips: Skips
     ) -> None:
         endless, evaluation = flag("endless", endless), flag("evaluation", evaluation)
         if endless and evaluation:

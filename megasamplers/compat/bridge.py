@@ -9,9 +9,7 @@ from typing import Any
 
 import torch
 
-from megasamplers._help import arguments_as_for
 from megasamplers._values import choice, flag, whole
-from megasamplers.compat import nemo
 from megasamplers.compat.dropin import DropIn
 from megasamplers.compat.megatron import (
     MegatronPretrainingRandomSampler,
@@ -37,7 +35,6 @@ __all__ = [
 ]
 
 
-@arguments_as_for(nemo.BaseMegatronSampler)
 class MegatronPretrainingBatchSampler(DropIn):
     """A rank's whole share of each step, from one shuffle of the dataset per epoch. Padding is -1.
 
@@ -108,7 +105,6 @@ class MegatronPretrainingBatchSampler(DropIn):
             raise
 
 
-@arguments_as_for(MegatronPretrainingBatchSampler)
 def build_pretraining_data_loader(
     dataset: Any,
     consumed_samples: int,

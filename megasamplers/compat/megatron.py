@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from megasamplers._help import arguments_as_for
-from megasamplers.compat import nemo
 from megasamplers.compat.dropin import DropIn, RandomDropIn, SequentialDropIn
 from megasamplers.errors import SamplerConfigError
 from megasamplers.sampling.layout import Layout
@@ -15,7 +13,6 @@ if TYPE_CHECKING:
     from torch.utils.data import DataLoader
 
 
-@arguments_as_for(nemo.BaseMegatronSampler)
 class MegatronPretrainingSampler(SequentialDropIn):
     """`dataloader_type=single`: samples in order, of which the ranks take a micro-batch each in turn.
 
@@ -47,7 +44,6 @@ class MegatronPretrainingSampler(SequentialDropIn):
         self._require_samples_left()
 
 
-@arguments_as_for(nemo.MegatronVisionPretrainingRandomSampler)
 class MegatronPretrainingRandomSampler(RandomDropIn):
     """`dataloader_type=cyclic`: each rank shuffles its own bucket, or without `data_sharding` all share one shuffle.
 

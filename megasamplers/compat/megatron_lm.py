@@ -12,9 +12,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from megasamplers._help import arguments_as_for
 from megasamplers._values import choice, flag, suggestion
-from megasamplers.compat import nemo
 from megasamplers.compat.assignable import derived
 from megasamplers.compat.dropin import EXTRAS, DropIn, SequentialDropIn
 from megasamplers.compat.megatron import (
@@ -25,8 +23,8 @@ from megasamplers.compat.megatron import (
 )
 from megasamplers.datasets.seeded import MegatronRandomSeedDataset as RandomSeedDataset
 from megasamplers.errors import SamplerConfigError
-from megasamplers.loading.calculator import split_of
 from megasamplers.loading.loader import ResumableLoader
+from megasamplers.megatron_data.calculator import split_of
 from megasamplers.sampling.cursor import Pass, Start
 from megasamplers.sampling.dealer import Indices
 from megasamplers.sampling.plan import Plan
@@ -41,7 +39,6 @@ __all__ = [
 ]
 
 
-@arguments_as_for(MegatronPretrainingSampler)
 class HybridCPMegatronPretrainingSampler(MegatronPretrainingSampler):
     """The sequential sampler, yielding all of a rank's micro-batches of a step as one batch.
 
@@ -80,7 +77,6 @@ class HybridCPMegatronPretrainingSampler(MegatronPretrainingSampler):
         return [offset + start for offset in rounds], [offset + end for offset in rounds]
 
 
-@arguments_as_for(nemo.BaseMegatronSampler)
 class MegatronFullValidationSampler(SequentialDropIn):
     """Every sample once, one at a time and without padding. Low ranks may get one batch more: Megatron expects that.
 

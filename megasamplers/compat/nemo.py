@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from megasamplers._help import arguments_as_for
 from megasamplers.compat.assignable import derived
 from megasamplers.compat.dropin import RandomDropIn, SequentialDropIn
 from megasamplers.errors import SamplerConfigError
@@ -83,7 +82,6 @@ class BaseMegatronSampler(SequentialDropIn):
         return by_rounds._make_plan(ranks, count, past)
 
 
-@arguments_as_for(BaseMegatronSampler)
 class MegatronPretrainingSampler(BaseMegatronSampler):
     """Samples in order: rank 0 takes the first micro-batch, rank 1 the next, and so on. Padding is -1, -2, ...
 
@@ -106,7 +104,6 @@ class MegatronPretrainingSampler(BaseMegatronSampler):
             yield count, [index if index >= 0 else padding[-1 - index] for index in batch]
 
 
-@arguments_as_for(BaseMegatronSampler)
 class MegatronCorePretrainingSampler(MegatronPretrainingSampler):
     """The sequential sampler with None as padding, for which Megatron Core's GPTDataset masks the loss.
 
@@ -120,7 +117,6 @@ class MegatronCorePretrainingSampler(MegatronPretrainingSampler):
         return [None] * pad_samples_num
 
 
-@arguments_as_for(BaseMegatronSampler)
 class MegatronPretrainingRandomSampler(RandomDropIn, BaseMegatronSampler):
     """Each rank shuffles its own bucket of the dataset, anew in each epoch. For a new run, prefer ShuffledOrder.
 
@@ -156,7 +152,6 @@ class MegatronPretrainingRandomSampler(RandomDropIn, BaseMegatronSampler):
         )
 
 
-@arguments_as_for(MegatronPretrainingRandomSampler)
 class MegatronVisionPretrainingRandomSampler(MegatronPretrainingRandomSampler):
     """The random sampler, or without `data_sharding` one shuffle of the whole dataset.
 
@@ -194,7 +189,6 @@ class MegatronVisionPretrainingRandomSampler(MegatronPretrainingRandomSampler):
         )
 
 
-@arguments_as_for(BaseMegatronSampler)
 class BaseMegatronBatchSampler(SequentialDropIn):
     """The base of NeMo's samplers that yield a rank's whole share of each step, for the trainer to cut up.
 
@@ -227,7 +221,6 @@ class BaseMegatronBatchSampler(SequentialDropIn):
         )
 
 
-@arguments_as_for(BaseMegatronSampler)
 class MegatronPretrainingBatchSampler(BaseMegatronBatchSampler):
     """A rank's whole share of each step, from the samples in order, with the ranks taking turns. Padding is -1.
 
@@ -238,7 +231,6 @@ class MegatronPretrainingBatchSampler(BaseMegatronBatchSampler):
     """
 
 
-@arguments_as_for(MegatronPretrainingRandomSampler)
 class MegatronPretrainingRandomBatchSampler(RandomDropIn, BaseMegatronBatchSampler):
     """The random sampler's order, a step at a time. An epoch leaves out what doesn't fill a global batch.
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from megasamplers._help import arguments_as_for
 from megasamplers._values import choice, flag
 from megasamplers.compat import nemo
 from megasamplers.compat.dropin import DropIn
@@ -21,7 +20,6 @@ __all__ = [
 ]
 
 
-@arguments_as_for(nemo.BaseMegatronSampler)
 class BaseMegatronSampler(nemo.BaseMegatronSampler):
     """Its `len()` is a whole epoch wherever it stands, because Lightning subtracts its own progress from it.
 
@@ -37,7 +35,6 @@ class BaseMegatronSampler(nemo.BaseMegatronSampler):
         return plan.count_batches(0, plan.pass_stop(0))
 
 
-@arguments_as_for(nemo.BaseMegatronSampler)
 class MegatronPretrainingSampler(nemo.MegatronPretrainingSampler, BaseMegatronSampler):
     """NeMo's sequential sampler, with the whole-epoch `len()`. It refuses a bare count past the dataset's end.
 
@@ -53,7 +50,6 @@ class MegatronPretrainingSampler(nemo.MegatronPretrainingSampler, BaseMegatronSa
         self._require_samples_left()
 
 
-@arguments_as_for(nemo.MegatronPretrainingRandomSampler)
 class MegatronPretrainingRandomSampler(nemo.MegatronPretrainingRandomSampler, BaseMegatronSampler):
     """NeMo's random sampler. Its `len()` is that of the running pass, or else of the next.
 
@@ -67,7 +63,6 @@ class MegatronPretrainingRandomSampler(nemo.MegatronPretrainingRandomSampler, Ba
     __len__ = DropIn.__len__
 
 
-@arguments_as_for(nemo.BaseMegatronSampler)
 def add_megatron_sampler(
     dataloader: DataLoader[Any],
     micro_batch_size: int,

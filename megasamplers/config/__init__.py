@@ -58,8 +58,8 @@ def build_dataloader(dataset: Any, config: Any, **overrides: Any) -> ResumableLo
     >>> [batch.tolist() for batch in resumed]
     [[2, 3], [4, 5]]
     """
-    from megasamplers.loading.calculator import megatron_is_live
     from megasamplers.loading.loader import ResumableLoader
+    from megasamplers.megatron_data.calculator import megatron_is_live
 
     settings = flat_settings(config, overrides)
     if dataset is None and "data_path" not in settings and megatron_is_live():

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from megasamplers.compat import megatron, nemo
 from megasamplers.config.blend import blend_order
-from megasamplers.config.corpus import corpus_sampler
+from megasamplers.corpus.config import corpus_sampler
 from megasamplers.orders import Order, ShuffledOrder
-from megasamplers.samplers import EvaluationSampler, PretrainingSampler, TokenBudgetSampler
+from megasamplers.sampling.samplers import EvaluationSampler, PretrainingSampler, TokenBudgetSampler
 
 Keys = dict[str, tuple[Any, Any]]  # key: (type, default). An `object` can't be written in YAML, so no schema has it.
 Count = int | float | str  # Hydra reads 1e6 as a float, and an environment variable is text.

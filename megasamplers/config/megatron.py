@@ -10,14 +10,14 @@ from megasamplers._values import whole
 from megasamplers.compat.dropin import EXTRAS
 from megasamplers.config.keys import LOADER_KEYS
 from megasamplers.config.samplers import sampler_from
-from megasamplers.datasets.megatron.arguments import blend_from
-from megasamplers.datasets.megatron.tables import Blend
 from megasamplers.errors import SamplerConfigError, StateMismatchError
+from megasamplers.megatron_data.arguments import blend_from
+from megasamplers.megatron_data.tables import Blend
 from megasamplers.orders import Order, SequentialOrder
-from megasamplers.samplers import PretrainingSampler
 from megasamplers.sampling.fixed_size import ORIGINALS, yield_whole_steps
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.sampler import cursor_of
+from megasamplers.sampling.samplers import PretrainingSampler
 from megasamplers.sampling.schedule import BatchSchedule, ramped
 from megasamplers.sampling.skips import Skips
 from megasamplers.sampling.steps import Steps

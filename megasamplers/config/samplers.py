@@ -9,9 +9,9 @@ from typing import Any
 
 from megasamplers._values import choice, flag, shown, suggestion, whole
 from megasamplers.config.blend import sizes_of_concatenation
-from megasamplers.config.corpus import corpus_in
 from megasamplers.config.keys import CYCLIC, LOADER_KEYS, NAMES, REQUIRED, ROW_KEYS, Keys, Kind
 from megasamplers.config.lengths import read_lengths
+from megasamplers.corpus.config import corpus_in
 from megasamplers.datasets.identity import introduce
 from megasamplers.errors import SamplerConfigError
 from megasamplers.sampling.schedule import BatchSchedule, ramped

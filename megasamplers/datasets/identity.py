@@ -7,10 +7,10 @@ import warnings
 from typing import Any
 
 from megasamplers._values import differences
-from megasamplers.datasets.megatron.edits import MegatronIdentity, megatron_identity
 from megasamplers.datasets.views import Views, parts_of
 from megasamplers.datasets.views import knows_epochs as knows_epochs
 from megasamplers.errors import SamplerConfigError, StateMismatchError
+from megasamplers.megatron_data.edits import MegatronIdentity, megatron_identity
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.sampler import Sampler, attach, cursor_of
 

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from megasamplers._help import arguments_as_for
 from megasamplers._values import whole
 
 
@@ -93,7 +92,6 @@ class RandomSeedDataset(Dataset[Any]):
         return f"{type(self).__name__}({type(self.dataset).__name__}, seed={self.base_seed}, epoch={self.epoch})"
 
 
-@arguments_as_for(RandomSeedDataset)
 class MegatronRandomSeedDataset(RandomSeedDataset):
     """Megatron-LM's and Bridge's form, which seeds with `index + seed + epoch`.
 

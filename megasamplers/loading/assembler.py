@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from megasamplers.errors import SamplerConfigError
-from megasamplers.loading._rows import split_by_size
+from megasamplers.loading.batches import split_by_size
 from megasamplers.loading.global_batch import GlobalBatch
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.sampler import cursor_of

@@ -12,8 +12,7 @@ import torch.distributed as dist
 from megasamplers._values import shown, whole
 from megasamplers.datasets.padded import IGNORED
 from megasamplers.errors import SamplerConfigError
-from megasamplers.loading._scatter import wire_of
-from megasamplers.ranks import data_parallel_group
+from megasamplers.ranks import data_parallel_group, wire_of
 
 
 @dataclass(frozen=True, eq=False)

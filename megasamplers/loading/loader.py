@@ -16,13 +16,13 @@ from megasamplers._values import optional_whole, shown
 from megasamplers.datasets.identity import check_epochs_are_kept, introduce, knows_epochs
 from megasamplers.errors import SamplerConfigError
 from megasamplers.loading import assembler, frameworks
-from megasamplers.loading._fetching import Feed, Fetched, Fetcher, Request, Requests, start_worker
-from megasamplers.loading.calculator import checked_steps
+from megasamplers.loading.fetching import Feed, Fetched, Fetcher, Request, Requests, start_worker
 from megasamplers.loading.global_batch import GlobalBatch
+from megasamplers.megatron_data.calculator import checked_steps
+from megasamplers.rows.formats import collate_packed
 from megasamplers.sampling.cursor import Pass, Start
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.sampler import Sampler, cursor_of
-from megasamplers.tokens.formats import collate_packed
 
 _PASSED_ON = (
     "num_workers",

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeVar
 
 from megasamplers._values import shown
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import BlendedOrder, BucketedOrder, Order, RandpermOrder, SequentialOrder, ShuffledOrder
 from megasamplers.orders.base import mismatch, spec_of
-from megasamplers.orders.corpus import CorpusOrder
 from megasamplers.orders.fitted import FittedOrder
 from megasamplers.orders.skipping import SkippingOrder, as_skipping
 
-_SOURCES = (SequentialOrder, BucketedOrder, RandpermOrder, ShuffledOrder, BlendedOrder, CorpusOrder)
+T = TypeVar("T", bound=Order)
+_SOURCES = (SequentialOrder, BucketedOrder, RandpermOrder, ShuffledOrder, BlendedOrder)
 _KINDS: dict[str, Any] = {cls.kind: cls for cls in (*_SOURCES, FittedOrder, SkippingOrder)}
+
+
+def rebuildable(cls: type[T]) -> type[T]:
+    """For an order of ours that lives in another folder."""
+    _KINDS[cls.kind] = cls
+    return cls
 
 
 def order_from_spec(spec: Any, live: Order | None = None) -> Order:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from megasamplers.errors import SamplerConfigError
-from megasamplers.orders.packed import checked_lengths
+from megasamplers.orders.budget.order import checked_lengths
 
 # From indices and their epochs to two columns: the sum of each row's documents' lengths, and the sum of their squares.
 RowSizes = Callable[[np.ndarray, np.ndarray], np.ndarray]

@@ -10,7 +10,7 @@ import numpy as np
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.orders import Order, SequentialOrder
 from megasamplers.orders.base import mismatch
-from megasamplers.orders.packed import PackedOrder
+from megasamplers.orders.budget.order import BudgetOrder
 from megasamplers.orders.saved import continuing
 from megasamplers.orders.skipping import SkippingOrder, as_skipping
 from megasamplers.ranks import Ranks
@@ -24,7 +24,7 @@ from megasamplers.sampling.steps import Steps, ceil_div
 class _Batches:
     """Translates between positions and the numbers of batches, both with the skipped batches cut out."""
 
-    def __init__(self, packed: PackedOrder, order: Order) -> None:
+    def __init__(self, packed: BudgetOrder, order: Order) -> None:
         self.packed, self._positions, uncut = packed, as_skipping(order), packed.batches
         skipped = [[uncut.at(end) for end in ends] for ends in self._positions.ranges]
         for (start, stop), (first, last) in zip(self._positions.ranges, skipped, strict=True):
@@ -43,7 +43,7 @@ class _Batches:
         return self._positions.after_cuts(self.packed.batches.start(self._numbers.uncut(batch)))
 
 
-class _PackedSteps(Steps):
+class _BudgetSteps(Steps):
     """Steps whose stages count in batches, seen from outside as positions among the samples."""
 
     def __init__(self, batches: _Batches, steps: Steps) -> None:
@@ -62,10 +62,10 @@ class _PackedSteps(Steps):
 
 
 @dataclass(frozen=True)
-class PackedPlan(Plan):
+class BudgetPlan(Plan):
     """A round gives each rank one whole batch. A step is one round, or else `batches_per_step` batches."""
 
-    steps: _PackedSteps
+    steps: _BudgetSteps
 
     @property
     def filler(self) -> int:
@@ -101,9 +101,9 @@ class PackedPlan(Plan):
 
 
 class BudgetSampler(Sampler):
-    """Makes a plan from a PackedOrder."""
+    """Makes a plan from a BudgetOrder."""
 
-    _order: PackedOrder
+    _order: BudgetOrder
     _batches_per_step: int | None = None
     _skips = Skips()
 
@@ -138,12 +138,12 @@ class BudgetSampler(Sampler):
 
         given = self._batches_per_step is not None
         layouts = layouts_after(past.layouts if past else (), count, Layout(1, ranks, whole_steps=not given))
-        return PackedPlan(
-            order, _PackedSteps(batches, steps), layouts, epoch_end, steps_given=given, skips_steps=self._skips.by_step
+        return BudgetPlan(
+            order, _BudgetSteps(batches, steps), layouts, epoch_end, steps_given=given, skips_steps=self._skips.by_step
         )
 
     def _check_start(self, plan: Plan, ranks: Ranks, count: int, may_refuse: bool) -> None:
-        if count and isinstance(plan, PackedPlan) and not plan.steps_given:
+        if count and isinstance(plan, BudgetPlan) and not plan.steps_given:
             earlier = plan.steps.in_batches.size_at(plan.steps.batches.at(count) - 1)
             if earlier != ranks.size:
                 raise StateMismatchError(

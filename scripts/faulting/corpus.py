@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 
 from faulting.runs import TOLERANCE, Layout, Run
-from megasamplers.cli.rehearse.job import Job
-from megasamplers.cli.rehearse.records import Step
-from megasamplers.cli.rehearse.report import compare
-from megasamplers.cli.rehearse.sources import MarkedCorpus, write_pair
+from megasamplers.rehearse.job import Job
+from megasamplers.rehearse.records import Step
+from megasamplers.rehearse.report import compare
+from megasamplers.rehearse.sources import MarkedCorpus, write_pair
 
 SEQ_LENGTH, GLOBAL_BATCH = 16, 12
 DOCUMENTS = {"web": 200, "code": 120, "books": 70, "wiki": 40, "tiny": 9}  # The last has fewer rows than a step.

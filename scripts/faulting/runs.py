@@ -21,11 +21,11 @@ from typing import Any, BinaryIO
 
 import torch
 
-from megasamplers.cli.rehearse.job import Job
-from megasamplers.cli.rehearse.launch import RunFailedError
-from megasamplers.cli.rehearse.rank import run_rank
-from megasamplers.cli.rehearse.records import Step, count_steps, read_steps
-from megasamplers.cli.rehearse.sources import open_dataset
+from megasamplers.rehearse.job import Job
+from megasamplers.rehearse.launch import RunFailedError
+from megasamplers.rehearse.rank import run_rank
+from megasamplers.rehearse.records import Step, count_steps, read_steps
+from megasamplers.rehearse.sources import open_dataset
 
 # Every layout's round divides 12, so no order drops a sample.
 LAYOUTS = [(ranks, size) for ranks in (1, 2, 3, 4) for size in (1, 2, 3, 4, 6) if 12 % (ranks * size) == 0]

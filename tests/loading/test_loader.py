@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import Subset, get_worker_info
 
 import megasamplers as ms
-from megasamplers.loading._fetching import Fetched
+from megasamplers.loading.fetching import Fetched
 from tests.support.datasets import Breaks, Noise
 from tests.support.samplers import take
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import megasamplers as ms
 from megasamplers.orders.base import spec_of
+from megasamplers.orders.budget.order import BudgetOrder
 from megasamplers.orders.fitted import FittedOrder
-from megasamplers.orders.packed import PackedOrder
 from megasamplers.orders.saved import order_from_spec
 
 ORDERS = {
@@ -25,7 +25,7 @@ ORDERS = {
     "skipping": lambda: ms.ShuffledOrder(57).skipping([(0, 3), (50, 120)]),
     "fitted": lambda: FittedOrder(ms.RandpermOrder(54), 57, [(0, 50), (1, 60), (2, 48)]),
     "blended": lambda: ms.BlendedOrder([ms.ShuffledOrder(20), ms.SequentialOrder(7)], [2, 1], {31: [1, 5]}),
-    "packed": lambda: PackedOrder([1 + i % 9 for i in range(57)], 8, None, 1, True, 0, "skip"),
+    "packed": lambda: BudgetOrder([1 + i % 9 for i in range(57)], 8, None, 1, True, 0, "skip"),
 }
 every = pytest.mark.parametrize("build", ORDERS.values(), ids=ORDERS)
 
@@ -65,7 +65,7 @@ def test_orders_are_immutable_picklable_and_comparable(build):
     assert sum(order == other() for other in ORDERS.values()) == 1
     with pytest.raises(AttributeError):
         order.total_samples = 3
-    if not isinstance(order, PackedOrder):
+    if not isinstance(order, BudgetOrder):
         assert order_from_spec(spec_of(order)) == order
 
 

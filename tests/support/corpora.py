@@ -11,7 +11,7 @@ def documents(count, seed=0, first_token=1, longest=20, shortest=1):
 
 
 def write_pair(prefix, docs):
-    """The files of Megatron's builder, without its import. tests/tokens/test_indexed.py checks that they are."""
+    """The files of Megatron's builder, without its import. tests/documents/test_indexed.py checks that they are."""
     lengths = np.array([len(doc) for doc in docs], "<i4")
     starts = 4 * (np.cumsum(lengths, dtype="<i8") - lengths)
     header = struct.pack("<9sQBQQ", b"MMIDIDX", 1, 4, len(docs), len(docs) + 1)

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import torch
 
-from megasamplers.cli.rehearse.rank import run_rank
-from megasamplers.cli.rehearse.records import read_steps
-from megasamplers.cli.rehearse.report import Report, compare
-from megasamplers.cli.rehearse.scenario import plan_scenario
-from megasamplers.cli.rehearse.settings import read_settings
+from megasamplers.rehearse.rank import run_rank
+from megasamplers.rehearse.records import read_steps
+from megasamplers.rehearse.report import Report, compare
+from megasamplers.rehearse.scenario import plan_scenario
+from megasamplers.rehearse.settings import read_settings
 from tests.support.processes import run_ranks
 
 SMALL = ("data.max_samples=100", "sampler.num_workers=0", "resume.ranks=1")

@@ -12,7 +12,7 @@ import numpy as np
 from megasamplers import kernels
 from megasamplers._values import MAX_SAMPLES, shown, whole
 from megasamplers.errors import SamplerConfigError
-from megasamplers.orders.packed import checked_lengths, refuse_oversized
+from megasamplers.orders.budget.order import checked_lengths, refuse_oversized
 
 _PIECE = 4096  # Lengths asked for at once: few enough for their Python objects to stay in the processor's cache.
 

@@ -14,7 +14,7 @@ from megasamplers.compat.fairseq._batching import as_indices, ask_lengths, batch
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import ShuffledOrder
 from megasamplers.orders.base import digest
-from megasamplers.orders.packed import PackedOrder
+from megasamplers.orders.budget.order import BudgetOrder
 from megasamplers.sampling.skips import Skips
 
 if TYPE_CHECKING:
@@ -134,7 +134,7 @@ def _draw(dataset: Any, seed: int) -> np.ndarray:
     return indices
 
 
-class _ListedOrder(PackedOrder):
+class _ListedOrder(BudgetOrder):
     """A packed order that is given its samples and cuts, and keeps each batch together in every epoch."""
 
     kind = "listed_batches"

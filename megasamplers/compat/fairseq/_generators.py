@@ -133,7 +133,7 @@ class LoaderBatchGen(BaseBatchGen):
     """
 
     def __init__(self, loader: Any) -> None:
-        from megasamplers.loading.dispatch import DispatchLoader
+        from megasamplers.dispatch.loader import DispatchLoader
         from megasamplers.loading.loader import ResumableLoader
 
         if not isinstance(loader, ResumableLoader | DispatchLoader):

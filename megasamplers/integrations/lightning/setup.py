@@ -13,7 +13,7 @@ from megasamplers.loading.loader import ResumableLoader
 from megasamplers.ranks import find_ranks
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.sampler import Sampler, cursor_of
-from megasamplers.sampling.token_budget import PackedPlan
+from megasamplers.sampling.token_budget import BudgetPlan
 
 
 def epoch_lengths(trainer: Any, sampler: Sampler, start: int, epoch: int = 0) -> Iterator[int | None]:
@@ -115,7 +115,7 @@ def check_ranks(trainer: Any, sampler: Sampler) -> None:
 
 def accumulation_error(trainer: Any, plan: Plan, needed: int) -> SamplerConfigError:
     given, layout = trainer.accumulate_grad_batches, plan.layout
-    if isinstance(plan, PackedPlan):
+    if isinstance(plan, BudgetPlan):
         reason = f"a step of this token budget has {needed} on each rank"
         other = f"give the sampler batches_per_step={given * layout.round}"
     elif layout.whole_steps:

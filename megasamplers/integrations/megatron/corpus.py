@@ -11,12 +11,12 @@ from megasamplers._values import whole
 from megasamplers.config import build_sampler
 from megasamplers.config.keys import LOADER_KEYS
 from megasamplers.config.megatron import Job
-from megasamplers.datasets.megatron.arguments import PARTS, data_paths, paths_and_weights
+from megasamplers.corpus.dataset import Corpus
+from megasamplers.datasets.ordered import OrderedDataset
 from megasamplers.errors import SamplerConfigError
 from megasamplers.integrations.megatron.refusals import LAUNCHER_KEYS
+from megasamplers.megatron_data.arguments import PARTS, data_paths, paths_and_weights
 from megasamplers.orders import SequentialOrder
-from megasamplers.tokens.corpus import Corpus
-from megasamplers.tokens.ordered import OrderedDataset
 
 _MASKS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask")
 _ROW_KEYS = ("data_path", "split", "weights", "packing", "shuffle", "eod_token", "create_attention_mask", *_MASKS)

@@ -10,12 +10,12 @@ import numpy as np
 
 from megasamplers.compat.megatron_lm import global_args
 from megasamplers.config.megatron import Job
-from megasamplers.datasets.megatron.arguments import LISTS
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.integrations.megatron.corpus import build_corpus
 from megasamplers.integrations.megatron.patching import replaced
 from megasamplers.integrations.megatron.refusals import allows
 from megasamplers.integrations.megatron.saved import Saved, reads_in_order, skipped_samples
+from megasamplers.megatron_data.arguments import LISTS
 
 Provide = Callable[[Callable[[Any], Any]], Any]  # Calls the script's provider, with a change to Megatron's sizes.
 

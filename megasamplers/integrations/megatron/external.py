@@ -11,8 +11,14 @@ from megasamplers.compat.megatron_lm import global_args, unwrapped_state
 from megasamplers.config.megatron import Job
 from megasamplers.errors import SamplerConfigError
 from megasamplers.loading.assembler import micro_batches
-from megasamplers.loading.calculator import check_sizes, check_updated, live_calculator, megatron_is_live, split_of
 from megasamplers.loading.loader import ResumableLoader
+from megasamplers.megatron_data.calculator import (
+    check_sizes,
+    check_updated,
+    live_calculator,
+    megatron_is_live,
+    split_of,
+)
 from megasamplers.sampling.cursor import Pass
 from megasamplers.sampling.sampler import cursor_of
 

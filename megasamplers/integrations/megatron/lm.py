@@ -14,12 +14,12 @@ import torch.distributed as dist
 
 from megasamplers.compat.megatron_lm import build_pretraining_data_loader
 from megasamplers.config.megatron import RECORD, Job
-from megasamplers.datasets.megatron.arguments import checkpoint_time, list_file
 from megasamplers.integrations.megatron.datasets import build_datasets
 from megasamplers.integrations.megatron.patching import require, unknown_version, wrap
 from megasamplers.integrations.megatron.refusals import Refusals
 from megasamplers.integrations.megatron.saved import Saved
 from megasamplers.integrations.megatron.training import TrainingData
+from megasamplers.megatron_data.arguments import checkpoint_time, list_file
 
 Stock = Callable[..., Any]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from megasamplers.config.megatron import Job, cuts, read_record
 from megasamplers.errors import SamplerConfigError, StateMismatchError
-from megasamplers.loading.calculator import global_calculator
+from megasamplers.megatron_data.calculator import global_calculator
 from megasamplers.orders.skipping import as_skipping
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.schedule import BatchSchedule

@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 from megasamplers.config.megatron import Job
-from megasamplers.datasets.megatron.arguments import LISTS, data_paths, list_file, paths_and_weights, saved_list
-from megasamplers.datasets.megatron.tables import Blend, describe, parts_of
+from megasamplers.documents.indexed import IndexedDocuments
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.integrations.megatron.refusals import allows
-from megasamplers.tokens.indexed import IndexedDocuments
+from megasamplers.megatron_data.arguments import LISTS, data_paths, list_file, paths_and_weights, saved_list
+from megasamplers.megatron_data.tables import Blend, describe, parts_of
 
 _SAY = (
     "Give original_data_path: the weights and files that the job had, as for --data-path, each where it lies today. "

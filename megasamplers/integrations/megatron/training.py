@@ -12,9 +12,6 @@ import torch.distributed as dist
 
 from megasamplers.config import loader_options
 from megasamplers.config.megatron import Job, Record, read_record
-from megasamplers.datasets.megatron.edits import MegatronIdentity
-from megasamplers.datasets.megatron.spare import WithSpareRows, stand_ins
-from megasamplers.datasets.megatron.tables import describe, parts_of
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.integrations.megatron.corpus import JobCorpus
 from megasamplers.integrations.megatron.external import ExternalIterator, forgotten_resume
@@ -22,8 +19,11 @@ from megasamplers.integrations.megatron.patching import unknown_version
 from megasamplers.integrations.megatron.refusals import LAUNCHER_KEYS, DataEnd, allows
 from megasamplers.integrations.megatron.saved import Saved, live_sizes, reads_in_order, skipped_samples
 from megasamplers.integrations.megatron.takeover import stocks_blend
-from megasamplers.loading.calculator import check_sizes, global_calculator
 from megasamplers.loading.loader import ResumableLoader
+from megasamplers.megatron_data.calculator import check_sizes, global_calculator
+from megasamplers.megatron_data.edits import MegatronIdentity
+from megasamplers.megatron_data.spare import WithSpareRows, stand_ins
+from megasamplers.megatron_data.tables import describe, parts_of
 from megasamplers.sampling.sampler import cursor_of
 from megasamplers.sampling.schedule import BatchSchedule
 from megasamplers.sampling.state import write_state

@@ -24,12 +24,12 @@ from megasamplers.config.nemo import (
     setting,
     split_node,
 )
+from megasamplers.corpus.data_path import NoSuchPartError
+from megasamplers.corpus.dataset import Corpus
 from megasamplers.datasets.views import parts_of
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.loading.loader import ResumableLoader
-from megasamplers.tokens.corpus import Corpus
-from megasamplers.tokens.data_path import NoSuchPartError
-from megasamplers.tokens.packed import PackedDataset
+from megasamplers.rows.packed import PackedDataset
 
 try:
     import nemo

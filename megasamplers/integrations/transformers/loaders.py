@@ -13,17 +13,17 @@ from megasamplers.config import build_dataloader, loader_options
 from megasamplers.config.keys import NAMES, Kind
 from megasamplers.config.samplers import keys_of, name_in, sampler_from
 from megasamplers.config.settings import flat_settings, without_group_defaults
+from megasamplers.corpus.dataset import Corpus
 from megasamplers.errors import SamplerConfigError
 from megasamplers.integrations.accelerate import data_parallel_place
 from megasamplers.integrations.transformers.edges import takes
 from megasamplers.integrations.transformers.rows import TokenCollator, holds_documents, sources_of
 from megasamplers.loading.loader import ResumableLoader
 from megasamplers.orders import SequentialOrder
-from megasamplers.samplers import PretrainingSampler
+from megasamplers.rows.chunked import ChunkedDataset
+from megasamplers.rows.packed import PackedDataset
 from megasamplers.sampling.sampler import cursor_of
-from megasamplers.tokens.chunked import ChunkedDataset
-from megasamplers.tokens.corpus import Corpus
-from megasamplers.tokens.packed import PackedDataset
+from megasamplers.sampling.samplers import PretrainingSampler
 
 _WORKER_KEYS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "multiprocessing_context")
 # The sequential strategy trains on every sample. NVIDIA's sampler of that name leaves out the same ones in every epoch.

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from megasamplers.corpus.dataset import Corpus
 from megasamplers.datasets.padded import IGNORED, MARK
 from megasamplers.errors import SamplerConfigError
-from megasamplers.tokens.chunked import ChunkedDataset
-from megasamplers.tokens.corpus import Corpus
-from megasamplers.tokens.packed import PackedDataset
+from megasamplers.rows.chunked import ChunkedDataset
+from megasamplers.rows.packed import PackedDataset
 
 _MEGATRONS = ("tokens", "loss_mask", "attention_mask", "cu_seqlens", "cu_seqlens_padded", "max_seqlen")
 

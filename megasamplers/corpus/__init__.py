@@ -1,0 +1,1 @@
+"""Sources mixed by weight: their config, the mix and its edits, and the sampler."""

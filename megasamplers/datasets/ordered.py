@@ -1,0 +1,63 @@
+"""An order as a dataset, for trainers that bring their own sampler."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from megasamplers._values import checked_index, shown, whole
+from megasamplers.datasets.identity import knows_epochs
+from megasamplers.datasets.seeded import Fetch, fetching
+from megasamplers.errors import SamplerConfigError
+from megasamplers.orders import Order
+
+
+class OrderedDataset(Dataset[Any]):
+    """Item p is the row that position p of `order` holds, in that row's own epoch. Read it in sequence.
+
+    A larger `num_samples` only adds items at the end, so a run can be made longer. It has no state: to change a mix,
+    use `changes`.
+
+    Args:
+        dataset: Anything that can be indexed.
+        order: An Order, such as `build_sampler(config, corpus).order`.
+        num_samples: Its length.
+
+    Raises:
+        SamplerConfigError: If the order is for a dataset of another size.
+
+    >>> list(OrderedDataset("abc", SequentialOrder(3), num_samples=5))
+    ['a', 'b', 'c', 'a', 'b']
+    """
+
+    def __init__(self, dataset: Any, order: Order, num_samples: int) -> None:
+        if not isinstance(order, Order) or order.pads:
+            raise SamplerConfigError(f"order={shown(order)} must be an order without padding, such as sampler.order.")
+        if order.total_samples != len(dataset):
+            raise SamplerConfigError(f"The order is for {order.total_samples} samples, but there are {len(dataset)}.")
+        self.dataset, self.order, self.num_samples = dataset, order, whole("num_samples", num_samples)
+        self.collate_fn = getattr(dataset, "collate_fn", None) if knows_epochs(dataset) else None
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+    def __getitem__(self, position: int) -> Any:
+        return self.__getitems__([position])[0]
+
+    def __getitems__(self, positions: Sequence[int]) -> list[Any]:
+        array = np.array([checked_index(position, self.num_samples, "item") for position in positions], np.int64)
+        indices, epochs = self.order.indices_at(array).tolist(), self.order.sample_epochs(array).tolist()
+        return list(map(self._row, indices, epochs))
+
+    def _row(self, index: int, epoch: int) -> Any:
+        token = fetching.set(Fetch(epoch))
+        try:
+            return self.dataset.get_in_epoch(index, epoch) if knows_epochs(self.dataset) else self.dataset[index]
+        finally:
+            fetching.reset(token)
+
+    def __repr__(self) -> str:
+        return f"OrderedDataset({type(self.dataset).__name__}, {self.order}, num_samples={self.num_samples})"

@@ -1,0 +1,1 @@
+"""One rank reads, and sends each of the others its share."""

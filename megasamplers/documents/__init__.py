@@ -1,0 +1,1 @@
+"""Documents of tokens, in files or in memory."""

@@ -1,0 +1,86 @@
+"""What rows need from documents, wherever those are kept."""
+
+from __future__ import annotations
+
+import abc
+import hashlib
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from megasamplers._values import listed, shown, whole
+from megasamplers.errors import SamplerConfigError
+
+Piece = tuple[int, int, int, int]  # A document, a start and a stop in it, and that start's offset in the whole stream.
+
+# Saved fingerprints depend on these: how many places are sampled, and how many lengths and tokens at each.
+_PLACES, _LENGTHS, _TOKENS = 8, 256, 2048
+
+
+class Text(NamedTuple):
+    tokens: np.ndarray
+    targets: np.ndarray  # What should be predicted at each token's place, from those before it.
+    weights: np.ndarray | None  # Of that in the loss. None is all ones.
+
+
+class Store(abc.ABC):
+    """Documents that lie end to end in one stream of tokens."""
+
+    name: str
+    documents: int
+    tokens: int
+
+    @abc.abstractmethod
+    def lengths(self) -> np.ndarray: ...
+
+    @abc.abstractmethod
+    def starts(self) -> tuple[np.ndarray, int]:
+        """Where each document starts in the stream, and how many units of that make a token."""
+
+    @abc.abstractmethod
+    def read(self, pieces: list[Piece]) -> Text:
+        """The pieces, joined in new arrays. Tokens and targets are int64, and may be one array."""
+
+    @abc.abstractmethod
+    def record(self, document: int) -> Mapping[str, Any]:
+        """A document's `input_ids`, and whatever else it has."""
+
+    @abc.abstractmethod
+    def samples(self, firsts: list[int], lengths: int, tokens: int) -> Iterable[np.ndarray]:
+        """Up to that many lengths from each of those documents on, and then the same for tokens."""
+
+    def damaged(self, reason: str) -> SamplerConfigError:
+        return SamplerConfigError(f"The documents ({self.name}) can't be used: {reason}.")
+
+    def offset(self, document: int) -> int:
+        if document == self.documents:
+            return self.tokens
+        starts, unit = self.starts()
+        return int(starts[document]) // unit
+
+    @abc.abstractmethod
+    def offset_unmapped(self, document: int) -> int:
+        """The same at start-up, when it isn't worth getting ready to read."""
+
+    def columns(self) -> set[str]:
+        return {"input_ids"}
+
+    @cached_property
+    def fingerprint(self) -> dict[str, Any]:
+        """The counts and a fixed sample, so its cost doesn't grow with the data. Neither path nor dtype counts."""
+        firsts = sorted({(self.documents - 1) * place // (_PLACES - 1) for place in range(_PLACES)})
+        digest = hashlib.sha256()
+        for part in self.samples(firsts, _LENGTHS, _TOKENS) if self.documents else ():
+            digest.update(part.astype("<i4").data)
+        return {"documents": self.documents, "tokens": self.tokens, "sample": digest.hexdigest()[:16]}
+
+    def checked_range(self, document_range: Any) -> tuple[int, int]:
+        if document_range is None:
+            return 0, self.documents
+        ends = listed("document_range", document_range)
+        if len(ends) != 2:
+            raise SamplerConfigError(f"document_range={shown(document_range)} must be a pair: (first, stop).")
+        first = whole("the start of document_range", ends[0], 0, self.documents)
+        return first, whole("the end of document_range", ends[1], first, self.documents)

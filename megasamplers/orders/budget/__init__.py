@@ -1,0 +1,1 @@
+"""The order of a token budget: batches of samples of similar length."""

@@ -1,0 +1,202 @@
+"""Rows of equal length, cut from documents that lie end to end. Released rows depend on every constant here."""
+
+from __future__ import annotations
+
+import functools
+from bisect import bisect_right
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from megasamplers import kernels
+from megasamplers._values import checked_index, flag, optional_whole, whole
+from megasamplers.documents.in_memory import store_of
+from megasamplers.documents.store import Piece
+from megasamplers.errors import SamplerConfigError
+from megasamplers.orders.keyed import derive_one
+
+# Documents trade places only inside groups of this many. The groups' edges in the stream then never move, and the index
+# already holds them, so a row needs no table. A short last group joins the one before.
+_GROUP = 1024
+
+
+class ChunkedDataset(Dataset[dict[str, torch.Tensor]]):
+    """The rows of Megatron's GPTDataset, with no index to build. They don't depend on the length of the run.
+
+    With T tokens there are `(T - 1) // seq_length` rows in every epoch. Each is a dict of `tokens`, `labels`,
+    `loss_mask` and `position_ids`. Its last label is the next row's first token.
+
+    Args:
+        documents: An IndexedDocuments or its prefix, megatron-core's IndexedDataset, a Hugging Face dataset, or a
+            sequence of token arrays or of dicts with `input_ids`. A document's prompt mask is kept: `labels` of -100,
+            or zeros in `loss_mask`, `completion_mask` or `assistant_masks`.
+        seq_length: The tokens in a row.
+        seed: Chooses each epoch's order of documents.
+        shuffle: Whether each epoch gives documents other neighbours, from nearby in the file, and so other cuts.
+        eod_token: The token that ends a document. The next three need it, and mean what they do in Megatron.
+        eod_mask_loss: No loss for what follows that token.
+        reset_position_ids: Positions start again after it.
+        reset_attention_mask: `attention_mask` stops at it.
+        create_attention_mask: Adds `attention_mask`, in which True means hidden.
+        pad_token: Padding in the data. As in Megatron, it has no loss and is replaced by 0. So is any negative token.
+        document_range: `(first, stop)`, to use only those documents. They keep their numbers.
+        lengths: Each document's length, for documents that would otherwise have to be read to find it.
+
+    Raises:
+        SamplerConfigError: For a bad argument, or damaged documents.
+
+    >>> rows = ChunkedDataset([[1, 2, 3], [4, 5, 6, 7]], seq_length=3, shuffle=False)
+    >>> len(rows), rows[1]["tokens"].tolist(), rows[1]["labels"].tolist(), rows.spans(0)
+    (2, [4, 5, 6], [5, 6, 7], [(0, 0, 3), (1, 0, 1)])
+    """
+
+    collate_fn = None
+    """None, because torch's own will do."""
+
+    def __init__(
+        self,
+        documents: Any,
+        seq_length: int,
+        *,
+        seed: int = 0,
+        shuffle: bool = True,
+        eod_token: int | None = None,
+        eod_mask_loss: bool = False,
+        reset_position_ids: bool = False,
+        reset_attention_mask: bool = False,
+        create_attention_mask: bool = False,
+        pad_token: int | None = None,
+        document_range: tuple[int, int] | None = None,
+        lengths: Any = None,
+    ) -> None:
+        self.seq_length, self.seed = whole("seq_length", seq_length, 1, 2**30), whole("seed", seed, 0, 2**64 - 1)
+        self.shuffle, self.eod_token = flag("shuffle", shuffle), optional_whole("eod_token", eod_token)
+        self.eod_mask_loss = flag("eod_mask_loss", eod_mask_loss)
+        self.reset_position_ids = flag("reset_position_ids", reset_position_ids)
+        self.reset_attention_mask = flag("reset_attention_mask", reset_attention_mask)
+        self.create_attention_mask = flag("create_attention_mask", create_attention_mask)
+        for name in ("eod_mask_loss", "reset_position_ids", "reset_attention_mask"):
+            if getattr(self, name) and eod_token is None:
+                raise SamplerConfigError(f"{name}=True needs eod_token. Set it to the token that ends a document.")
+        self.pad_token = optional_whole("pad_token", pad_token, -(2**31))
+        if self.pad_token is not None and self.pad_token == self.eod_token:
+            raise SamplerConfigError(
+                f"pad_token={self.pad_token} is also eod_token, so the end of every document would be replaced by 0.\n"
+                "Leave pad_token out. eod_mask_loss=True takes the loss off what follows that token, padding too."
+            )
+        self.documents, self.store = documents, store_of(documents, lengths)
+        self.document_range = first, stop = self.store.checked_range(document_range)
+        self._begin, self._end = self.store.offset_unmapped(first), self.store.offset_unmapped(stop)
+        self.num_tokens, self._groups = self._end - self._begin, max((stop - first) // _GROUP, 1)
+        if not 0 <= self._begin <= self._end <= self.store.tokens:
+            raise self.store.damaged(f"the offsets of documents {first} and {stop} lie outside the tokens")
+
+    def __len__(self) -> int:
+        return max(self.num_tokens - 1, 0) // self.seq_length
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        return self.get_in_epoch(index, 0)
+
+    def get_in_epoch(self, index: int, epoch: int) -> dict[str, torch.Tensor]:
+        """Row `index` as it is in that epoch."""
+        text, targets, weights = self.store.read(self._pieces(index, epoch))
+        tokens, labels, (ones, positions) = text[:-1], targets[1:].copy(), _plain_row(self.seq_length)
+        loss_mask = ones.copy() if weights is None else weights[1:]
+        row = {"tokens": tokens, "labels": labels, "loss_mask": loss_mask, "position_ids": positions.copy()}
+        if self.eod_mask_loss:
+            loss_mask[tokens == self.eod_token] = 0
+        begins = self._document_begins(tokens) if self.reset_position_ids or self.reset_attention_mask else positions
+        if self.reset_position_ids:
+            row["position_ids"] -= begins
+        if self.create_attention_mask:
+            hidden = positions > positions[:, None]
+            row["attention_mask"] = (hidden | (positions < begins[:, None]) if self.reset_attention_mask else hidden)[
+                None
+            ]
+        if self.pad_token is not None or text[text.argmin()] < 0:  # argmin is several times as fast as min.
+            padding = text < 0 if self.pad_token is None else (text < 0) | (text == self.pad_token)
+            tokens[padding[:-1]] = labels[padding[1:]] = loss_mask[padding[1:]] = 0
+        return {name: torch.from_numpy(values) for name, values in row.items()}
+
+    def _document_begins(self, tokens: np.ndarray) -> np.ndarray:
+        """For each token, the place after the latest eod_token before it."""
+        begins, after = np.zeros(len(tokens), np.int64), np.flatnonzero(tokens[:-1] == self.eod_token) + 1
+        begins[after] = after
+        return np.maximum.accumulate(begins)
+
+    def spans(self, index: int, epoch: int = 0) -> list[tuple[int, int, int]]:
+        """The row's `seq_length + 1` tokens, in order, as `(document, start, stop)`."""
+        return [piece[:3] for piece in self._pieces(index, whole("epoch", epoch))]
+
+    def find(self, document: int, epoch: int = 0) -> list[int]:
+        """The rows that hold part of a document in that epoch, if only as their last label."""
+        document, epoch, (first, stop) = whole("document", document), whole("epoch", epoch), self.document_range
+        if not first <= document < stop:
+            return []
+        offset, pieces = self._cut_group(min((document - first) // _GROUP, self._groups - 1), epoch, None, 2**62)
+        offset -= self._first_token(epoch)
+        for number, _, length, _ in pieces:
+            if number == document:
+                last = min((offset + length - 1) // self.seq_length, len(self) - 1)
+                return list(range(max((offset - 1) // self.seq_length, 0), last + 1))
+            offset += length
+        return []
+
+    def row_sizes(self, indices: np.ndarray, epochs: np.ndarray) -> np.ndarray:
+        """For each row, the sum of the lengths that attention spans, and the sum of their squares."""
+        if not self.reset_attention_mask:
+            return np.broadcast_to([self.seq_length, self.seq_length**2], (len(indices), 2))
+        rows = map(self._pieces, indices.tolist(), epochs.tolist())
+        return np.array([(self.seq_length, sum((stop - start) ** 2 for _, start, stop, _ in row)) for row in rows])
+
+    @property
+    def fingerprint(self) -> dict[str, Any]:
+        """A sample of the data, and the options that decide which tokens a row holds."""
+        options = {"packing": "chunk", "seq_length": self.seq_length, "seed": self.seed, "shuffle": self.shuffle}
+        return {"data": self.store.fingerprint, "options": options | {"split": list(self.document_range)}}
+
+    def _first_token(self, epoch: int) -> int:
+        """A lone document has nothing to trade places with, so it leaves out its head and its tail in turn."""
+        alone = self.shuffle and self.document_range[1] - self.document_range[0] == 1
+        return self._begin + ((self.num_tokens - 1) % self.seq_length if alone and epoch % 2 else 0)
+
+    def _pieces(self, index: int, epoch: int) -> list[Piece]:
+        offset, wanted = (
+            self._first_token(epoch) + checked_index(index, len(self)) * self.seq_length,
+            self.seq_length + 1,
+        )
+        starts, unit = self.store.starts()
+        group = bisect_right(starts[self.document_range[0] :: _GROUP], offset * unit, 1, self._groups) - 1
+        pieces: list[Piece] = []
+        while wanted:
+            more = self._cut_group(group, epoch, offset, wanted)[1]
+            pieces += more
+            found = sum([stop - start for _, start, stop, _ in more])
+            group, offset, wanted = group + 1, offset + found, wanted - found
+        return pieces
+
+    def _cut_group(self, group: int, epoch: int, offset: int | None, wanted: int) -> tuple[int, list[Piece]]:
+        """Where a group begins in the stream, and up to `wanted` of its tokens from `offset`, or else from there."""
+        first = self.document_range[0] + group * _GROUP
+        stop = first + _GROUP if group < self._groups - 1 else self.document_range[1]
+        begin, end, pieces = self.store.offset(first), self.store.offset(stop), None
+        skip, key = (
+            0 if offset is None else offset - begin,
+            derive_one(self.seed, epoch, group) if self.shuffle else None,
+        )
+        if self._begin <= begin <= begin + skip <= end <= self._end:
+            pieces = kernels.cut_group(self.store.lengths()[first:stop], key, first, begin, end, skip, wanted)
+        if pieces is None:
+            raise self.store.damaged(f"the lengths and the offsets of documents {first} to {stop - 1} disagree")
+        return begin, pieces
+
+    def __repr__(self) -> str:
+        return f"ChunkedDataset({self.store.name}: {len(self):,} rows of {self.seq_length:,} tokens, seed={self.seed})"
+
+
+@functools.lru_cache(8)
+def _plain_row(seq_length: int) -> tuple[np.ndarray, np.ndarray]:
+    """A loss mask and positions to copy. Thousands of sources share them."""
+    return np.ones(seq_length, np.float32), np.arange(seq_length, dtype=np.int64)

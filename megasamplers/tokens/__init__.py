@@ -1,1 +1,0 @@
-"""From documents to rows of tokens. Nothing here knows of loaders or frameworks."""

@@ -1,0 +1,161 @@
+"""Rehearsals of a corpus."""
+
+import json
+import re
+import shutil
+import sys
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+
+from megasamplers import build_dataloader
+from megasamplers.cli import main
+from megasamplers.rehearse.records import Step
+from megasamplers.rehearse.report import early_repeats, tokens_beyond
+from megasamplers.rehearse.scenario import Mix
+from megasamplers.rehearse.sources import open_dataset, write_pair
+from tests.support import corpora
+from tests.support.examples import commands, commands_in_help
+from tests.support.peers import ROOT
+from tests.support.rehearsal import Command, rehearse_forked, scenario_of
+
+PACKED = ("sampler.packing=best_fit", "sampler.layout=balanced")
+
+
+@pytest.fixture
+def own_data(tmp_path, monkeypatch):
+    """Three sources in the working directory, with tokens in the millions."""
+    (folder := tmp_path / "my data").mkdir()
+    corpora.write_sources(folder, a=200, b=120, c=60)
+    monkeypatch.chdir(folder)
+    return folder
+
+
+def rows_by_source(steps):
+    return sorted(Counter(sample[0] for step in steps for sample in step.samples).values())
+
+
+def test_the_command_shows_that_a_packed_blended_balanced_run_resumes_on_other_ranks(tmp_path):
+    arguments = ("sampler=corpus", *PACKED, "ranks=1", "resume.ranks=2", "resume.data_path=1 web 3 books")
+    with Command([sys.executable, "-m", "megasamplers", "rehearse", *arguments], tmp_path) as command:
+        assert command.finish() == 0, command.stderr
+        assert command.leftovers() == []
+    assert "from web 0.5, code 0.3, books 0.2 to web 0.25, books 0.75, after step 6" in command.stdout
+    assert re.search(r"tokens repeated +0\ntokens missed +0\nearly repeats +0\nsteps that differ +0\n", command.stdout)
+    first, last = map(float, re.search(r"loss +from (\S+) to (\S+)", command.stdout).groups())
+    assert last < 0.7 * first
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        (),
+        (*PACKED, "resume.ranks=4", "resume.micro_batch_size=1"),
+        (*PACKED, "sampler.format=transformers", "sampler.multiple=2", "resume.micro_batch_size=8"),
+        ("sampler.temperature=2", "sampler.changes={96:{books:1}}", "sampler.num_workers=1", "sampler.split=9,1"),
+    ],
+    ids=["plain", "balanced", "transformers", "temperature"],
+)
+def test_a_generated_corpus_resumes_to_the_same_tokens_and_weights(tmp_path, overrides):
+    report = rehearse_forked(tmp_path, "sampler=corpus", *overrides)
+    assert report.agree, report.as_text()
+    assert {len(step.samples) for step in report.interrupted} == {32}
+    assert len(rows_by_source(report.interrupted)) == 3
+
+
+def test_the_rehearsals_in_the_guide_and_in_help_agree(tmp_path_factory, own_data):
+    corpora.write_sources(own_data, web=100, code=100)
+    shutil.copy(ROOT / "LICENSE", "my corpus.txt")
+    for program, name, *overrides in {*map(tuple, commands("rehearse-corpus") + commands_in_help("rehearse"))}:
+        report = rehearse_forked(tmp_path_factory.mktemp("run"), *overrides)
+        assert (program, name) == ("megasamplers", "rehearse")
+        assert report.agree != ("resume.bare_count=true" in overrides), report.as_text()
+
+
+@pytest.mark.parametrize(
+    ("edit", "rows"),
+    [
+        (("resume.weights={a:3,b:1}", "sampler.skip_steps=[1,5]"), [40, 120]),
+        (("resume.data_path=2 c 1 moved", *PACKED), [53, 107]),
+        (("resume.data_path=1 b.bin 1 moved",), [80, 80]),
+    ],
+    ids=["weights", "sources", "only moved"],
+)
+def test_an_edit_to_the_users_mix_agrees_with_a_run_that_planned_it(tmp_path, own_data, edit, rows):
+    for suffix in (".bin", ".idx"):
+        shutil.copy(own_data / f"a{suffix}", own_data / f"moved{suffix}")
+    report = rehearse_forked(tmp_path, "sampler=corpus", "sampler.data_path=1 a 1 b", "train.kill_after_step=3", *edit)
+    assert report.agree, report.as_text()
+    assert (rows_by_source(report.interrupted[:2]), rows_by_source(report.interrupted[2:7])) == ([32, 32], rows)
+
+
+def test_a_bare_count_after_an_edit_shows_the_damage(tmp_path, own_data):
+    edit = ("sampler.data_path=3 a 1 b", "resume.weights={a:1,b:3}", "resume.bare_count=true")
+    report = rehearse_forked(tmp_path, "sampler=corpus", "train.kill_after_step=3", *edit)
+    found = json.loads(report.as_json())
+    assert found["tokens_repeated"] == found["tokens_missed"] == 32 * found["samples_repeated"] > 0
+    assert found["early_repeats"] >= 32  # Source a had given 48 rows, and now goes on as if it had given 16.
+    assert (found["agree"], found["first_step_that_differs"]) == (False, 3)
+    assert report.as_text().endswith("Save the loader's state.")
+    assert not replace(report, unbroken=report.interrupted, differences=type(report.differences)(0, 0, [], 0.0)).agree
+
+
+@pytest.mark.parametrize("packing", ["chunk", "best_fit"])
+def test_one_wrong_token_in_a_batch_is_seen_in_its_row(own_data, packing):
+    corpus = open_dataset({"data_path": "a b", "seq_length": 32, "packing": packing})
+    batch = next(iter(build_dataloader(corpus, {"name": "corpus", "micro_batch_size": 3})))
+    right = Step(1, list(corpus.rows_in(batch)), 0.0)
+    assert sum(row.tokens for row in right.samples) == torch.numel(batch["tokens"])
+    batch["tokens"][-1, -1] += 256  # The model itself can't tell these two apart.
+    assert tokens_beyond([Step(1, list(corpus.rows_in(batch)), 0.0)], [right]) == right.samples[-1].tokens
+
+
+@pytest.mark.parametrize(
+    ("steps", "skipped", "early"),
+    [([[0, 1], [0, 2], [1, 2]], 0, 0), ([[0, 1], [0], [2]], 0, 1), ([[0, 0, 0]], 0, 2), ([[0, 1], [0]], 1, 0)],
+)
+def test_a_repeat_is_early_until_its_source_has_given_every_row(steps, skipped, early):
+    run = [Step(n, [("web", row) for row in rows], 0.0) for n, rows in enumerate(steps, 1)]
+    assert early_repeats(run, Mix({"web": 3}, Counter(web=skipped, code=9), None)) == early
+
+
+def test_a_large_corpus_is_rehearsed_on_a_part_of_it(tmp_path, own_data):
+    assert scenario_of("sampler=corpus", "sampler.data_path=a b c", "sampler.seq_length=1").unbroken.job.steps == 32
+
+
+def test_generated_sources_are_the_files_that_megatron_writes(tmp_path):
+    write_pair(tmp_path / "ours", corpora.documents(9))
+    corpora.write_pair(tmp_path / "checked", corpora.documents(9))
+    assert all(
+        (tmp_path / f"ours.{x}").read_bytes() == (tmp_path / f"checked.{x}").read_bytes() for x in ("bin", "idx")
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("resume.weights={web:1}", "Add sampler=corpus"),
+        ("sampler.data_path=a", "not a setting of random, but of corpus"),
+        ("sampler=corpus sampler.data_path=nowhere", "there is no nowhere.idx"),
+        ("sampler=corpus sampler.data_path=c", "too short"),
+        ("sampler=corpus sampler.data_path=a data.synthetic=true", "remove data.path and data.synthetic"),
+        ("sampler=corpus data.max_samples=1", "too short"),
+        ("sampler=corpus resume.weights={webb:1}", "Did you mean web?"),
+        ("sampler=corpus sampler.part=valid", "Remove sampler.part"),
+        ("sampler=corpus sampler.temperature=2 resume.data_path=web", "Rehearse one at a time"),
+    ],
+)
+def test_bad_settings_are_refused_before_anything_starts(own_data, capsys, arguments, message):
+    assert main(["rehearse", *arguments.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_skip_excuses_each_source_only_for_its_own_rows(tmp_path):
+    from megasamplers.rehearse.scenario import plan_scenario
+    from megasamplers.rehearse.settings import read_settings
+
+    mix = plan_scenario(read_settings(["sampler=corpus", "sampler.skip_steps=[3,4]"]), tmp_path).mix
+    assert mix.skipped.total() == 64
+    assert all(0 < mix.skipped[source] < rows for source, rows in mix.rows.items())
