@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import os
 import re
@@ -24,7 +23,7 @@ def read_text(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> str:
     if len(data) > max_bytes:
         raise SamplerConfigError(f"{path} is larger than the limit of {max_bytes // 2**20} MiB.")
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise SamplerConfigError(f"{path} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 STATE_KEY = "SamplerCheckpoint"
+DEEPSPEED_HOOK = "_format_config"  # That strategy looks at the training loader before the Trainer does.
 
 
 def for_lightning(package: str = "lightning.pytorch") -> Any:
@@ -47,9 +48,17 @@ class _Watcher:
             return self._hand_over(trainer, stage)  # A sampler that the model is about to build needs that mesh.
         for owner, name in loader_hooks(trainer):
             self._undo.append(wrap(owner, name, functools.partial(self._meet, trainer, stage, owner, name)))
+        if hasattr(trainer.strategy, DEEPSPEED_HOOK):
+            self._undo.append(wrap(trainer.strategy, DEEPSPEED_HOOK, functools.partial(self._peek, trainer, stage)))
+
+    def _peek(self, trainer: Any, stage: str, stock: Callable[[], None]) -> None:
+        if sampler_of(source_loader(trainer)) is None:
+            return stock()
+        self._hand_over(trainer, stage)
+        getattr(trainer.strategy, DEEPSPEED_HOOK)()
 
     def _meet(self, trainer: Any, stage: str, owner: Any, name: str, stock: Callable[[Any], Any], loader: Any) -> Any:
-        if sampler_of(loader) is None:
+        if not holds_sampler(loader):
             return stock(loader)
         if self not in trainer.callbacks:  # A Tuner has put its own in their place, for a trial that nobody resumes.
             return stock(loader) if owner is trainer.strategy else False
@@ -65,6 +74,8 @@ class _Watcher:
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._checkpoint = small_parts(checkpoint) if self._undo else None
+        if self._checkpoint and self._checkpoint["callbacks"][STATE_KEY]:  # The loader may depend on the saved epoch.
+            self._hand_over(trainer, "fit")
 
     def on_train_start(self, *_: Any) -> None:
         self._checkpoint = None
@@ -78,10 +89,29 @@ class _Watcher:
 
 
 def sampler_of(loader: Any) -> Any:
-    """The loader's batch sampler if it is one of ours, and otherwise None."""
-    module = sys.modules.get("megasamplers.sampling.sampler")  # If it was never imported, there is none.
+    """The sampler that makes the loader's batches, if it is one of ours, and otherwise None."""
     sampler = getattr(loader, "batch_sampler", None)
-    return sampler if module and isinstance(sampler, module.Sampler) else None
+    sampler = getattr(loader, "sampler", None) if sampler is None else sampler  # As with batch_size=None.
+    return sampler if _is_ours(sampler) else None
+
+
+def holds_sampler(loader: Any) -> bool:
+    """Whether it has one of ours at all, also behind a wrapper, where its position can't be followed."""
+    if "megasamplers.sampling.sampler" not in sys.modules:
+        return False
+    parts = [part for name, part in getattr(loader, "__dict__", {}).items() if name != "dataset"]
+    inner = (each for part in parts for each in getattr(part, "__dict__", {}).values())
+    return sampler_of(loader) is not None or any(map(_is_ours, (*parts, *inner)))
+
+
+def _is_ours(sampler: Any) -> bool:
+    module = sys.modules.get("megasamplers.sampling.sampler")  # If it was never imported, there is none.
+    return module is not None and isinstance(sampler, module.Sampler)
+
+
+def source_loader(trainer: Any) -> Any:
+    source = trainer.fit_loop._data_source  # noqa: SLF001
+    return source.dataloader() if source.is_defined() else None
 
 
 def loader_hooks(trainer: Any) -> list[tuple[Any, str]]:

@@ -93,7 +93,7 @@ def _discover(group: Any) -> Ranks:
         return Ranks(group.rank(), group.size(), _GIVEN)
     if not (dist and dist.is_available() and dist.is_initialized()):
         return Ranks(0, 1, _ALONE)
-    if megatron := _megatron():
+    if megatron := megatron_state():
         return Ranks(megatron.get_data_parallel_rank(), megatron.get_data_parallel_world_size(), _MEGATRON)
     if (mesh := _trainers_mesh()) is not None:
         return _place_in(mesh, _MESH)
@@ -109,7 +109,7 @@ def data_parallel_group(group: Any = None) -> Any:
     if found.source == _WORLD:
         return sys.modules["torch.distributed"].group.WORLD
     if found.source == _MEGATRON:
-        return _megatron().get_data_parallel_group()
+        return megatron_state().get_data_parallel_group()
     group = _trainers_mesh() if found.source == _MESH else group
     if not _is_mesh(group):
         return group
@@ -125,7 +125,8 @@ def wire_of(group: Any) -> str:
     return "cpu" if "cpu" in kinds else kinds[0]
 
 
-def _megatron() -> Any:
+def megatron_state() -> Any:
+    """The module, if Megatron has set up its process groups, and otherwise None."""
     megatron = sys.modules.get("megatron.core.parallel_state")
     return megatron if megatron and megatron.model_parallel_is_initialized() else None
 

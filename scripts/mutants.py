@@ -64,7 +64,10 @@ MUTANTS = {
         "sampling/test_engine.py steps_are_numbered",
     ),
     "a step is dealt as rank 0's": Mutant(
-        "sampling/dealer.py", "plan.layout.share(rank)", "plan.layout.share(0)", "sampling/test_dealer.py a_dealt_step"
+        "sampling/sampler.py",
+        "plan.layout.share(self._ranks.rank)",
+        "plan.layout.share(0)",
+        "sampling/test_dealer.py a_dealt_step",
     ),
     "state is saved in mid-step": Mutant(
         "sampling/cursor.py",
@@ -80,19 +83,19 @@ MUTANTS = {
     ),
     "a seek forgets the loaded order": Mutant(
         "sampling/sampler.py",
-        "count, self._past(), may_refuse",
-        "count, None, may_refuse",
+        "count, past, insist=insist",
+        "count, None, insist=insist",
         "compat/test_differences.py a_seek_after_a_load",
     ),
     "a load forgets the earlier sizes": Mutant(
-        "sampling/fixed_size.py",
+        "sampling/planning.py",
         "before = past.steps if past else",
         "before = past.steps if False else",
         "sampling/test_engine.py steps_are_numbered",
     ),
     "the original rank count is ignored": Mutant(
-        "sampling/fixed_size.py",
-        "self._original_ranks or layout",
+        "sampling/settings.py",
+        "self.original.data_parallel_size or layout",
         "layout",
         "compat/test_differences.py misaligned_count",
     ),

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from megasamplers._values import choice, flag, whole
+from megasamplers._values import all_or_nothing, choice, flag, whole
+from megasamplers.compat import orderings
 from megasamplers.compat.dropin import DropIn
 from megasamplers.compat.megatron import (
     MegatronPretrainingRandomSampler,
@@ -18,13 +19,7 @@ from megasamplers.compat.megatron import (
     refuse_skip_steps,
 )
 from megasamplers.datasets.seeded import MegatronRandomSeedDataset as RandomSeedDataset
-from megasamplers.errors import StateMismatchError
-from megasamplers.orders import RandpermOrder, SequentialOrder
-from megasamplers.orders.base import Order
-from megasamplers.orders.fitted import fitted
-from megasamplers.sampling.layout import Layout
-from megasamplers.sampling.state import read_plan
-from megasamplers.sampling.steps import ceil_div
+from megasamplers.sampling.plan import Plan
 
 __all__ = [
     "MegatronPretrainingBatchSampler",
@@ -49,8 +44,7 @@ class MegatronPretrainingBatchSampler(DropIn):
     [[0, 1, 3, 2]]
     """
 
-    _layout = "strided"
-    _whole_steps = True
+    _ordering, _layout, _whole_steps = orderings.BridgeSteps, "strided", True
 
     def __init__(
         self,
@@ -81,28 +75,16 @@ class MegatronPretrainingBatchSampler(DropIn):
                 stacklevel=2,
             )
 
-    def _order_for(self, layout: Layout, count: int) -> Order:
-        total, size = self.total_samples, self._final_original_size(layout)
-        if self.drop_last:
-            self._require_samples(size, "one global batch")
-        lengths = {"full": total - total % size, "padded": ceil_div(total, size) * size, "short": total}
-        order = RandpermOrder(total, self.seed) if self.shuffle else SequentialOrder(total)
-        return fitted(order, total, [(0, lengths[self._epoch_end()])])
-
-    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
-        """As for every sampler, except that the saved seed wins over one that was taken from the process."""
-        seed, live = self.seed, self._planned().plan.order
-        if not self._seed_was_given:
-            with contextlib.suppress(StateMismatchError):  # The load reports it, or takes the position alone.
-                order = read_plan(state, live).order
+    def _load(self, count: int, past: Plan | None) -> None:
+        """The saved seed wins over one that was taken from the process."""
+        with all_or_nothing(self):
+            if past and not self._seed_was_given:
+                order = past.order
                 while hasattr(order, "order"):
                     order = order.order
-                vars(self)["seed"] = getattr(order, "seed", seed)
-        try:
-            super().load_state_dict(state, strict)
-        except BaseException:
-            vars(self)["seed"] = seed
-            raise
+                vars(self)["seed"] = seed = getattr(order, "seed", self.seed)
+                self._settings = replace(self._settings, ordering=replace(self._settings.ordering, seed=seed))  # type: ignore[type-var]
+            super()._load(count, past)
 
 
 def build_pretraining_data_loader(

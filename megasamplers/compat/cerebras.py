@@ -11,13 +11,12 @@ import torch
 from torch.utils.data import DataLoader
 
 from megasamplers._values import MAX_GLOBAL_BATCH, flag, number, optional_whole, shown, suggestion, whole
-from megasamplers.datasets.spec import check_memory, load_tree
+from megasamplers.datasets.spec import load_tree
 from megasamplers.datasets.synthetic import SyntheticDataset
 from megasamplers.errors import SamplerConfigError
 
 __all__ = ["SyntheticDataProcessor"]
 
-_SHUFFLE_BYTES = 48  # Per sample: torch shuffles into a tensor, then turns that into a list of Python integers.
 _DEFAULTS: dict[str, Any] = {
     "data_processor": None,
     "synthetic_inputs": None,
@@ -49,7 +48,7 @@ class SyntheticDataProcessor:
         params: A mapping, an OmegaConf node, YAML text or the path of a YAML or JSON file. It is never changed.
 
     Raises:
-        SamplerConfigError: For a bad spec or value, a batch too large for memory, or `drop_last` that leaves no batch.
+        SamplerConfigError: For a bad spec or value, or `drop_last` that leaves no batch.
 
     >>> params = {"batch_size": 2, "num_examples": 3, "synthetic_inputs": {"x": {"shape": [1], "dtype": "int32"}}}
     >>> [len(batch["x"]) for batch in SyntheticDataProcessor(params).create_dataloader()]
@@ -102,12 +101,8 @@ class SyntheticDataProcessor:
                 f"num_examples={examples} is less than batch_size={size}, so drop_last=True leaves no batch. "
                 "Raise num_examples or turn drop_last off."
             )
-        rows = min(size, len(self.dataset))
-        check_memory(f"A batch of {rows} samples", rows * self.dataset.bytes_per_sample, "Lower batch_size.")
-        if shuffle:
-            if examples is None:
-                raise SamplerConfigError("shuffle=True can't shuffle endless data. Set num_examples or turn it off.")
-            check_memory(f"Shuffling num_examples={examples}", _SHUFFLE_BYTES * examples, "Turn shuffle off.")
+        if shuffle and examples is None:
+            raise SamplerConfigError("shuffle=True can't shuffle endless data. Set num_examples or turn it off.")
         return {"batch_size": size, "shuffle": shuffle, "sampler": given["sampler"], "drop_last": drop_last}
 
     def __repr__(self) -> str:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from megasamplers.compat import orderings
 from megasamplers.compat.dropin import DropIn, RandomDropIn, SequentialDropIn
 from megasamplers.errors import SamplerConfigError
-from megasamplers.sampling.layout import Layout
 from megasamplers.sampling.sampler import cursor_of
 
 if TYPE_CHECKING:
@@ -75,8 +75,7 @@ class MegatronPretrainingRandomSampler(RandomDropIn):
             global_batch_size=global_batch_size,
         )
 
-    def _unsharded_multiple(self, original: Layout) -> int:
-        return original.micro_batch_size
+    _ordering = orderings.Cyclic
 
 
 def refuse_skip_steps(extras: dict[str, Any]) -> None:

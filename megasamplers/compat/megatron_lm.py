@@ -13,7 +13,6 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from megasamplers._values import choice, flag, suggestion
-from megasamplers.compat.assignable import derived
 from megasamplers.compat.dropin import EXTRAS, DropIn, SequentialDropIn
 from megasamplers.compat.megatron import (
     MegatronPretrainingRandomSampler,
@@ -24,10 +23,11 @@ from megasamplers.compat.megatron import (
 from megasamplers.datasets.seeded import MegatronRandomSeedDataset as RandomSeedDataset
 from megasamplers.errors import SamplerConfigError
 from megasamplers.loading.loader import ResumableLoader
+from megasamplers.loading.options import OPTIONS
 from megasamplers.megatron_data.calculator import split_of
-from megasamplers.sampling.cursor import Pass, Start
+from megasamplers.sampling.attributes import derived
 from megasamplers.sampling.dealer import Indices
-from megasamplers.sampling.plan import Plan
+from megasamplers.sampling.plan import Pass, Plan, Start
 
 __all__ = [
     "HybridCPMegatronPretrainingSampler",
@@ -114,7 +114,6 @@ _SETTINGS: dict[str, Any] = {
     "exit_signal": None,
 }
 _RANKS = ("data_parallel_rank", "data_parallel_size")
-_LOADER_OPTIONS = ("pin_memory", "persistent_workers", "collate_fn", "worker_init_fn")
 
 
 def build_pretraining_data_loader(dataset: Any, consumed_samples: int, *, args: Any = None, **settings: Any) -> Any:
@@ -127,8 +126,8 @@ def build_pretraining_data_loader(dataset: Any, consumed_samples: int, *, args: 
         dataset: Anything that can be indexed. None gives None.
         consumed_samples: Where to start, counted over all ranks.
         args: A namespace of Megatron's settings, such as `micro_batch_size` and `dataloader_type`.
-        **settings: Any of those. The ranks, the samplers' extra keywords, `seed`, `pin_memory`, `persistent_workers`,
-            `collate_fn` and `worker_init_fn` come only from here.
+        **settings: Any of those. The ranks, the samplers' extra keywords, `seed` and DataLoader's other options
+            come only from here.
 
     Raises:
         SamplerConfigError: For a bad or missing setting.
@@ -137,7 +136,7 @@ def build_pretraining_data_loader(dataset: Any, consumed_samples: int, *, args: 
     >>> [batch.tolist() for batch in build_pretraining_data_loader(range(8), 4, micro_batch_size=2, pin_memory=False)]
     [[4, 5], [6, 7]]
     """
-    known = (*_SETTINGS, *_RANKS, *EXTRAS, *_LOADER_OPTIONS, "seed")
+    known = (*_SETTINGS, *_RANKS, *EXTRAS, *OPTIONS, "seed")
     if name := min(settings.keys() - known, default=None):
         raise TypeError(f"build_pretraining_data_loader takes no argument {name!r}.{suggestion(name, known)}")
     if dataset is None:
@@ -145,7 +144,7 @@ def build_pretraining_data_loader(dataset: Any, consumed_samples: int, *, args: 
     args = args or global_args()
     # Megatron's own args hold only the last size of a ramp-up, and its samplers take no notice of them.
     steps_given = "global_batch_size" in settings
-    options = {name: settings.pop(name) for name in _LOADER_OPTIONS if name in settings}
+    options = {name: settings.pop(name) for name in OPTIONS.keys() & settings.keys() - _SETTINGS.keys()}
     values = {name: settings.pop(name, getattr(args, name, default)) for name, default in _SETTINGS.items()}
     kind = choice("dataloader_type", values["dataloader_type"], ("single", "cyclic", "external"))
     if kind == "external":

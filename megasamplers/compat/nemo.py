@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import copy
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from megasamplers.compat.assignable import derived
+from megasamplers.compat import orderings
 from megasamplers.compat.dropin import RandomDropIn, SequentialDropIn
-from megasamplers.errors import SamplerConfigError
-from megasamplers.ranks import Ranks
+from megasamplers.sampling.attributes import derived
 from megasamplers.sampling.dealer import Indices
-from megasamplers.sampling.layout import Layout
 from megasamplers.sampling.plan import Plan
 
 
@@ -66,20 +62,6 @@ class BaseMegatronSampler(SequentialDropIn):
             pad=pad_samples_to_global_batch_size,
             rampup_batch_size=rampup_batch_size,
         )
-
-    def _make_plan(self, ranks: int, count: int, past: Plan | None) -> Plan:
-        round_ = self.micro_batch_size * ranks
-        if not self._rampup or not any(size % round_ for _, _, size in self._rampup.steps.runs(count, 2**63)):
-            return super()._make_plan(ranks, count, past)
-        # NeMo allows this, because nodes get added as a ramp-up goes on. The micro-batches are still well defined.
-        warnings.warn(
-            "rampup_batch_size leads to sizes that are no multiple of micro_batch_size x data_parallel_size = "
-            f"{round_}. Each round counts as a step instead, in state_dict() and global_batches() too.",
-            stacklevel=2,
-        )
-        by_rounds: BaseMegatronSampler = copy.copy(self)
-        by_rounds.global_batch_size = round_
-        return by_rounds._make_plan(ranks, count, past)
 
 
 class MegatronPretrainingSampler(BaseMegatronSampler):
@@ -260,28 +242,11 @@ class MegatronPretrainingRandomBatchSampler(RandomDropIn, BaseMegatronBatchSampl
             **extras,
         )
 
-    def _epoch_multiple(self, layout: Layout) -> int:
-        size = self._final_original_size(layout)
-        if self._original_size:
-            self._original(layout).check_divides(size, "original_global_batch_size")
-        elif size % self._original(layout).round:  # No run began like this. Loaded state will say how this one did.
-            return self._original(layout).round
-        if not self.drop_last:
-            return 1
-        self._require_samples(size, "one global batch")
-        return size
-
-    def _check_start(self, plan: Plan, ranks: Ranks, count: int, may_refuse: bool) -> None:
-        size, original = self._final_original_size(plan.layout), self._original(plan.layout)
-        if count and not plan.has_past and size % original.round:
-            raise SamplerConfigError(
-                f"The run can't have begun with global_batch_size={size}, which is no multiple of its original "
-                f"micro_batch_size x data_parallel_size = {original.round}.\nGive original_global_batch_size, or load "
-                "its saved state."
-            )
-        super()._check_start(plan, ranks, count, may_refuse)
+    _ordering = orderings.ShuffledSteps
 
     last_batch_size = derived[int](
-        lambda self: self.total_samples % self._final_original_size(self._planned().plan.layout)
+        lambda self: (
+            self.total_samples % self._settings.original_schedule(self._planned().plan.layout).thresholds[-1][1]
+        )
     )
     """The samples that don't fill a global batch of the size that the run began with."""

@@ -11,6 +11,8 @@ from megasamplers.compat import nemo
 from megasamplers.compat.dropin import DropIn
 from megasamplers.compat.megatron import loader_for, refuse_skip_steps
 from megasamplers.errors import SamplerConfigError
+from megasamplers.loading.options import options_of
+from megasamplers.sampling.planning import make_plan
 
 __all__ = [
     "BaseMegatronSampler",
@@ -31,7 +33,7 @@ class BaseMegatronSampler(nemo.BaseMegatronSampler):
     """
 
     def __len__(self) -> int:
-        plan = self._make_plan(self.data_parallel_size, 0, None)
+        plan = make_plan(self._settings, self.data_parallel_size, 0, None)
         return plan.count_batches(0, plan.pass_stop(0))
 
 
@@ -82,7 +84,7 @@ def add_megatron_sampler(
     The other arguments and the errors are as for `megasamplers.BaseMegatronSampler`.
 
     Args:
-        dataloader: Gives the dataset, `num_workers`, `pin_memory`, `persistent_workers` and `collate_fn`.
+        dataloader: Gives the dataset and the options.
         dataloader_type: "single", "cyclic" or "batch".
         dataloader_mode: "train", "validation", "test" or "predict".
         rank: The data-parallel rank. With None it is looked up.
@@ -108,8 +110,7 @@ def add_megatron_sampler(
         pad = not flag("drop_last", drop_last)
         sampler = nemo.MegatronPretrainingBatchSampler(*sizes, global_batch_size, *ranks, drop_last, pad, **extras)
 
-    copied = ("num_workers", "pin_memory", "persistent_workers", "collate_fn")
-    options = {name: getattr(dataloader, name) for name in copied}
+    options = options_of(dataloader)
     if mode == "train":
         return loader_for(dataset, sampler, **options)
     # Validation must begin at the same sample each time, and NeMo's datasets spot padding by its negative index.

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from megasamplers._values import choice, flag, number, optional_whole, whole
-from megasamplers.config.keys import LOADER_KEYS
 from megasamplers.config.samplers import name_in, refuse_stream, sampler_from
 from megasamplers.config.settings import flat_settings
 from megasamplers.errors import SamplerConfigError
+from megasamplers.loading.options import options_in
+from megasamplers.ranks import megatron_state
 
 if TYPE_CHECKING:
     from megasamplers.loading.loader import ResumableLoader
@@ -59,39 +59,13 @@ def build_dataloader(dataset: Any, config: Any, **overrides: Any) -> ResumableLo
     [[2, 3], [4, 5]]
     """
     from megasamplers.loading.loader import ResumableLoader
-    from megasamplers.megatron_data.calculator import megatron_is_live
 
     settings = flat_settings(config, overrides)
-    if dataset is None and "data_path" not in settings and megatron_is_live():
+    if dataset is None and "data_path" not in settings and megatron_state():
         return None  # type: ignore[return-value]  # As Megatron's own builder does, for ranks that read no data.
-    options = loader_options(settings)
+    options = options_in(settings)
     refuse_stream(dataset, for_loader=True)
     if not hasattr(dataset, "__getitem__") and not (dataset is None and name_in(settings) == "corpus"):
         raise SamplerConfigError(f"The dataset is a {type(dataset).__name__}, which can't be indexed.")
     sampler = sampler_from(settings, dataset)
     return ResumableLoader(getattr(sampler, "corpus", dataset), sampler, **options)
-
-
-def loader_options(settings: dict[str, Any]) -> dict[str, Any]:
-    options = {key: _loader_option(key, settings[key]) for key in LOADER_KEYS if settings.get(key) is not None}
-    if options.get("num_workers", 0) == 0:
-        # These describe workers. Setting num_workers=0 to debug shouldn't take three more edits.
-        for key in ("persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout"):
-            options.pop(key, None)
-    return options
-
-
-def _loader_option(key: str, value: Any) -> Any:
-    if key == "num_workers":
-        return whole(key, value, 0, 2**12)
-    if key == "prefetch_factor":
-        return optional_whole(key, value, 1, 2**20)
-    if key in ("pin_memory", "persistent_workers", "in_order"):
-        return flag(key, value)
-    if key == "timeout":
-        return float(number(key, value))
-    if key == "multiprocessing_context" and isinstance(value, str):
-        return choice(key, value, ("fork", "spawn", "forkserver"))
-    if key in ("collate_fn", "worker_init_fn") and not callable(value):
-        raise SamplerConfigError(f"{key} must be a function. Pass it by keyword: a config's text is never run.")
-    return value

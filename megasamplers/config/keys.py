@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from megasamplers.compat import megatron, nemo
 from megasamplers.config.blend import blend_order
 from megasamplers.corpus.config import corpus_sampler
+from megasamplers.loading.options import OPTIONS
 from megasamplers.orders import Order, ShuffledOrder
 from megasamplers.sampling.samplers import EvaluationSampler, PretrainingSampler, TokenBudgetSampler
 
@@ -21,10 +22,7 @@ class Kind(NamedTuple):
 
 
 # What a trainer may have a value for is None, because a default in a Hydra schema would win over that value.
-LOADER_KEYS: Keys = {"num_workers": (int, 0), "pin_memory": (bool, False), "persistent_workers": (bool, False)}
-LOADER_KEYS |= {"prefetch_factor": (int, None), "multiprocessing_context": (str, None), "timeout": (float, 0)}
-LOADER_KEYS |= dict.fromkeys(["collate_fn", "worker_init_fn", "generator"], (object, None))
-LOADER_KEYS |= {"in_order": (object, None), "pin_memory_device": (object, None)}
+LOADER_KEYS: Keys = {name: option[:2] for name, option in OPTIONS.items()}
 
 _ALL: Keys = {"total_samples": (Count, None), "consumed_samples": (Count, 0), "group": (object, None)}
 _ALL |= {"data_parallel_rank": (int, None), "data_parallel_size": (int, None)}

@@ -14,11 +14,11 @@ from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.megatron_data.arguments import blend_from
 from megasamplers.megatron_data.tables import Blend
 from megasamplers.orders import Order, SequentialOrder
-from megasamplers.sampling.fixed_size import ORIGINALS, yield_whole_steps
 from megasamplers.sampling.plan import Plan
-from megasamplers.sampling.sampler import cursor_of
+from megasamplers.sampling.sampler import cursor_of, edit
 from megasamplers.sampling.samplers import PretrainingSampler
 from megasamplers.sampling.schedule import BatchSchedule, ramped
+from megasamplers.sampling.settings import ORIGINALS
 from megasamplers.sampling.skips import Skips
 from megasamplers.sampling.steps import Steps
 
@@ -117,7 +117,7 @@ class Job:
             sampler = sampler_from({**settings, **layout}, dataset)
             # Under these Megatron pulls once for each step, and cuts the micro-batches from what it gets.
             if self["dataloader_type"] == "batch" or self["hybrid_context_parallel"]:
-                yield_whole_steps(sampler)
+                edit(sampler, whole_steps=True)
             return sampler
         if self["dataloader_type"] == "cyclic":
             return sampler_from(

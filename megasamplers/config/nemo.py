@@ -9,12 +9,12 @@ from megasamplers._values import flag, shown
 from megasamplers.config.samplers import keys_of, name_in
 from megasamplers.config.settings import flat_settings, without_group_defaults
 from megasamplers.errors import SamplerConfigError
-from megasamplers.sampling.fixed_size import ORIGINALS
+from megasamplers.loading.options import WORKER_OPTIONS
+from megasamplers.sampling.settings import ORIGINALS
 
-_LOADER_KEYS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor")
 EPOCH_END_KEYS = ("drop_last", "pad_samples_to_global_batch_size")
 _TRAINING_KEYS = ("global_batch_size", "rampup_batch_size", *ORIGINALS)
-_HELD_OUT_KEYS = ("micro_batch_size", "global_batch_size", *_LOADER_KEYS)
+_HELD_OUT_KEYS = ("micro_batch_size", "global_batch_size", *WORKER_OPTIONS)
 _EOD_FLAGS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask")
 _CORPUS_KEYS = {  # Ours, and what NeMo calls them.
     "data_path": ("data_prefix",),
@@ -71,7 +71,7 @@ def loader_settings(
         inherited["micro_batch_size"] = _first("micro_batch_size", [{"micro_batch_size": _micro(split)}, *nodes])
     accepted = keys_of(name_in(settings))
     inherited = {key: value for key, value in inherited.items() if key in accepted}
-    return inherited | {key: _first(key, nodes[:3]) for key in _LOADER_KEYS} | settings
+    return inherited | {key: _first(key, nodes[:3]) for key in WORKER_OPTIONS} | settings
 
 
 def names_an_order(model: Mapping[str, Any], split: Mapping[str, Any]) -> bool:

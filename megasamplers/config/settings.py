@@ -9,6 +9,7 @@ from typing import Any
 
 from megasamplers._values import check_size, shown
 from megasamplers.errors import SamplerConfigError
+from megasamplers.loading.options import WORKER_OPTIONS
 
 _NAME_KEYS = ("name", "dataloader_type")
 
@@ -42,7 +43,7 @@ def flat_settings(config: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
 def without_group_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     """Hydra's group fills in the worker options for programs to read. A trainer's own values come before those."""
     from_group = "default_micro_batch_size" in settings
-    unset = ("num_workers", "pin_memory", "persistent_workers") if from_group else ()
+    unset = WORKER_OPTIONS if from_group else ()
     return {key: value for key, value in settings.items() if value is not None and (value or key not in unset)}
 
 

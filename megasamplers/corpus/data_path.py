@@ -6,7 +6,6 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +14,10 @@ from megasamplers._files import parse_tree, read_text, read_tree
 from megasamplers._values import MAX_BYTES, choice, listed, number, shown
 from megasamplers.documents.indexed import prefix_of
 from megasamplers.errors import SamplerConfigError
+from megasamplers.megatron_data.split import PARTS, split_ranges
 
-PARTS = ("train", "valid", "test")
 _WORDS = re.compile(r""""[^"]*"|'[^']*'|[^\s,;\[\]]+""")
 _NUMBER = r"[-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
-_SPREADSHEET_ERROR = re.compile(r"#(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|ERROR!|SPILL!|CALC!)")
 _MOST_WORDS_IN_A_PATH = 12
 # What a line may hold before a label. Two weights are a decimal comma, which has an error of its own.
 _BEFORE_A_LABEL = (["weight", "prefix"], ["weight", "share", "prefix"], ["weight", "weight", "prefix"])
@@ -68,21 +66,9 @@ def read_entries(data_path: Any, split: Any, part: str) -> list[Entry]:
         return entries
     if split is None:
         raise SamplerConfigError(f'part={part}, but nothing says which documents that is. Set split, like "969,30,1".')
-    return [entry._replace(share=_share(split, part)) for entry in entries]
-
-
-def _share(split: Any, part: str) -> tuple[float, float]:
-    """In Megatron's own floating-point steps, so that not one held-out document changes sides."""
-    given = listed(
-        "split", split.replace("/", ",") if isinstance(split, str) else [split] if np.isscalar(split) else split
-    )
-    ratios = np.array([float(number("split", ratio)) for ratio in given] + [0] * (3 - len(given)), np.float64)
-    if len(ratios) > 3 or ratios.min() < 0 or not 0 < ratios.sum() < np.inf:
-        raise SamplerConfigError(f'split={shown(split)} must be the shares of train, valid and test, like "969,30,1".')
-    edges, place = [0, *accumulate((ratios / ratios.sum()).tolist())], PARTS.index(part)
-    if not ratios[place]:
+    if (share := split_ranges(split).get(part)) is None:
         raise NoSuchPartError(f"split={shown(split)} gives the part {part} no documents.")
-    return edges[place], edges[place + 1]
+    return [entry._replace(share=share) for entry in entries]
 
 
 def _entries(words: list[Word]) -> list[Entry]:
@@ -158,8 +144,6 @@ def _words_in_line(line: str) -> Iterator[Word]:
     """Only the files themselves can show whether a space is part of a path."""
     words = list(_WORDS.finditer(line))
     comment = next((place for place, word in enumerate(words) if word[0].startswith("#")), len(words))
-    if words[comment:] and _SPREADSHEET_ERROR.fullmatch(words[comment][0]):  # As a comment, it would drop a source.
-        raise SamplerConfigError(f"data_path has a spreadsheet's error in the line {shown(line)}. Put the value there.")
     words, place = words[:comment], 0
     kinds: list[str] = []  # Of the first few words.
     while place < len(words):

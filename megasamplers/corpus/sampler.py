@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -17,80 +17,59 @@ from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.orders import Order, ShuffledOrder
 from megasamplers.orders.base import mismatch
 from megasamplers.orders.skipping import as_skipping
-from megasamplers.ranks import Ranks
 from megasamplers.sampling import dealer
-from megasamplers.sampling.cursor import Pass
-from megasamplers.sampling.layout import Layout
-from megasamplers.sampling.plan import Plan
+from megasamplers.sampling.plan import Pass, Plan
+from megasamplers.sampling.protocols import Identity
 from megasamplers.sampling.sampler import logger
 from megasamplers.sampling.samplers import EvaluationSampler, PretrainingSampler
+from megasamplers.sampling.settings import Ordering, Situation
 from megasamplers.sampling.state import read_count
-from megasamplers.sampling.steps import Steps
 
 if TYPE_CHECKING:
     from megasamplers.corpus.dataset import Corpus
 
 
-class CorpusSampler(PretrainingSampler):
-    """Trains on a corpus whose mix may change, at a restart or through `reweight`."""
+_GUESS = (
+    "which can't show whether its sources or weights were edited. If they ever were, tokens will be repeated and "
+    "missed, unless state is loaded next."
+)
 
-    def __init__(self, corpus: Corpus, mix_of: Callable[[Corpus], MixSettings], **options: Any) -> None:
-        self.corpus, self._mix_of, self._mix, self._warned = corpus, mix_of, mix_of(corpus), False
-        self._asked_early: dict[int, np.ndarray] = {}  # By step. A trainer may load its checkpoint later.
-        super().__init__(self._mix.order(), **{"layout": "mixed", **options})
-        self._attach(corpus, None)
 
-    def reweight(self, weights: Mapping[str, float], at_step: int | None = None) -> None:
-        """See `ResumableLoader.reweight`."""
-        cursor, new = self._planned(), self.corpus.weights_from(weights, "reweight", others=0)
-        plan, cut, next_step = cursor.plan, as_skipping(cursor.plan.order), self._next_step()
-        step = next_step if at_step is None else whole("at_step", at_step, 1)
-        position = whole(f"consumed_samples at at_step={step}", plan.steps.after(step - 1))
-        order = reweighted(_mix_in(plan), cut.reached(position), step, new)
-        if step >= next_step:
-            cursor.amend(self._with_limits(replace(plan, order=order.skipping(cut.ranges), has_past=True)), position)
-        elif order != cut.order:  # A script that is run again from a later checkpoint asks for what has happened.
-            raise SamplerConfigError(_has_passed(step, next_step))
-        if at_step and not cursor.handed_out:
-            self._asked_early[step] = new
+@dataclass(frozen=True, eq=False)
+class Mixed(Ordering):
+    """A corpus's order is built on the saved one."""
 
-    def _next_step(self) -> int:
-        """The next to begin."""
-        steps = self._cursor.plan.steps
-        return steps.count(steps.ceil(self._cursor.count)) + 1
+    mix: MixSettings
+    fresh: CorpusOrder  # What the config gives by itself.
+    reweights: tuple[tuple[int, np.ndarray], ...] = ()  # By step, from before a trainer loads its checkpoint.
 
-    def _load(self, count: int, past: Plan | None) -> None:
-        saved = past and as_skipping(past.order).order
-        with all_or_nothing(self, self.corpus):
-            if isinstance(saved, CorpusOrder) and self.corpus.use_rows_as_saved(saved.sources):
-                self._mix = self._mix_of(self.corpus)
-                self._order = self._mix.order()
-                vars(self)["total_samples"] = len(self.corpus)
-            super()._load(count, past)
+    @property
+    def total_samples(self) -> int:
+        return self.fresh.total_samples
 
-    def _order_after(self, layout: Layout, steps: Steps, count: int, past: Plan | None) -> Order:
-        cut = as_skipping(self._skips.cut(self._order, steps, None))
-        course = Course(steps.after, cut.reached, cut.ranges, as_skipping(past.order).ranges if past else ())
-        if past:
-            saved = as_skipping(past.order)
+    def order(self, at: Situation) -> Order:
+        cut, order = as_skipping(at.settings.skips.cut(self.fresh, at.steps, None)), self.fresh
+        course = Course(at.steps.after, cut.reached, cut.ranges, as_skipping(at.past.order).ranges if at.past else ())
+        if at.past:
+            saved = as_skipping(at.past.order)
             if not isinstance(saved.order, CorpusOrder):
                 raise mismatch("the kind of order", saved.order.kind, CorpusOrder.kind)
-            order = self._mix.order(saved.order, saved.reached(count), course)
-        else:
-            order = self._mix.order(course=course) if self._skips and self._mix.caps else cast(CorpusOrder, self._order)
-        for step, weights in [] if self._cursor.handed_out else sorted(self._asked_early.items()):
+            order = self.mix.order(saved.order, saved.reached(at.count), course)
+        elif cut.ranges and self.mix.caps:
+            order = self.mix.order(course=course)
+        for step, weights in self.reweights:
             before, order = order, reweighted(order, course.before_step(step), step, weights)
-            if past and step <= steps.count(count) and order != before:
-                raise StateMismatchError(_has_passed(step, steps.count(count) + 1))
+            if at.past and step <= at.steps.count(at.count) and order != before:
+                raise StateMismatchError(_has_passed(step, at.steps.count(at.count) + 1))
         return order
 
-    def _make_plan(self, ranks: int, count: int, past: Plan | None) -> Plan:
-        plan = super()._make_plan(ranks, count, past)
-        known = len(_mix_in(past).sources) if past and count else 0
-        return replace(self._with_limits(plan), refusal=_copies_in(_mix_in(plan), known))
+    def finished(self, plan: Plan, at: Situation) -> Plan:
+        known = len(_mix_in(at.past).sources) if at.past and at.count else 0
+        guess = _GUESS if at.count and not at.past else ""
+        return replace(self.with_limits(plan), refusal=_copies_in(_mix_in(plan), known), guess=guess)
 
-    def _with_limits(self, plan: Plan) -> Plan:
-        order, caps, cut = _mix_in(plan), self._mix.caps, as_skipping(plan.order)
+    def with_limits(self, plan: Plan) -> Plan:
+        order, caps, cut = _mix_in(plan), self.mix.caps, as_skipping(plan.order)
         passed = [(MAX_SAMPLES, "")] if caps else []  # An amended mix may pass a cap that this one doesn't.
         for source, rows in zip(order.listed, caps.rows.tolist(), strict=True) if caps else ():
             if rows < MAX_SAMPLES and (position := order.position_of_turn(source, int(rows))) is not None:
@@ -100,41 +79,73 @@ class CorpusSampler(PretrainingSampler):
                 passed.append((cut.after_cuts(position), message))
         return replace(plan, warnings=tuple(sorted(passed)), has_epochs=not order.sources_changed)
 
-    def _check_start(self, plan: Plan, ranks: Ranks, count: int, may_refuse: bool) -> None:
-        if count and not (plan.has_past or ranks.rank or self._warned or self._cursor.handed_out):
-            self._warned = True
-            logger.warning(
-                "The corpus resumes from consumed_samples=%d alone, which can't show whether its sources or weights "
-                "were edited. If they ever were, tokens will be repeated and missed, unless state is loaded next.",
-                count,
-            )
 
-    def _begin_at(
-        self, ranks: Ranks, count: int, past: Plan | None, announce: bool = False, may_refuse: bool = True
-    ) -> None:
-        super()._begin_at(ranks, count, past, announce, may_refuse)
-        if past and announce and not ranks.rank:
-            reached = as_skipping(past.order).reached(count)
-            if edits := "; ".join(describe_edit(_mix_in(past), _mix_in(self._cursor.plan), reached)):
-                step = self._cursor.plan.steps.count(count) + 1
+class CorpusSampler(PretrainingSampler):
+    """Trains on a corpus whose mix may change, at a restart or through `reweight`."""
+
+    _resumed = False
+
+    def __init__(self, corpus: Corpus, mix_of: Callable[[Corpus], MixSettings], **options: Any) -> None:
+        self.corpus, self._mix_of, mix = corpus, mix_of, mix_of(corpus)
+        super().__init__(Mixed(mix, mix.order()), **{"layout": "mixed", **options})
+        self._attach(corpus, Views(corpus.sources))
+
+    @property
+    def _mixed(self) -> Mixed:
+        return cast(Mixed, self._settings.ordering)
+
+    def _remix(self, **changes: Any) -> None:
+        self._settings = replace(self._settings, ordering=replace(self._mixed, **changes))
+
+    def reweight(self, weights: Mapping[str, float], at_step: int | None = None) -> None:
+        """See `ResumableLoader.reweight`."""
+        cursor, new = self._planned(), self.corpus.weights_from(weights, "reweight", others=0)
+        plan, cut = cursor.plan, as_skipping(cursor.plan.order)
+        next_step = plan.steps.count(plan.steps.ceil(cursor.count)) + 1
+        step = next_step if at_step is None else whole("at_step", at_step, 1)
+        position = whole(f"consumed_samples at at_step={step}", plan.steps.after(step - 1))
+        order = reweighted(_mix_in(plan), cut.reached(position), step, new)
+        if step >= next_step:
+            amended = replace(plan, order=order.skipping(cut.ranges), has_past=True)
+            if self._resumed:  # A skip is then for rows that the run had under the saved weights.
+                as_skipping(amended.order).continuing(plan.order, position)
+            cursor.amend(self._mixed.with_limits(amended), position)
+        elif order != cut.order:  # A script that is run again from a later checkpoint asks for what has happened.
+            raise SamplerConfigError(_has_passed(step, next_step))
+        if at_step and not cursor.handed_out:
+            self._remix(reweights=(*self._mixed.reweights, (step, new)))
+
+    def _begin_at(self, *arguments: Any, **keywords: Any) -> None:
+        if self._cursor.handed_out and self._mixed.reweights:  # The plan has them, and may have later ones.
+            self._remix(reweights=())
+        super()._begin_at(*arguments, **keywords)
+
+    def _load(self, count: int, past: Plan | None) -> None:
+        saved = past and as_skipping(past.order).order
+        with all_or_nothing(self, self.corpus):
+            if isinstance(saved, CorpusOrder) and self.corpus.use_rows_as_saved(saved.sources):
+                self._remix(mix=(mix := self._mix_of(self.corpus)), fresh=mix.order())
+            super()._load(count, past)
+        self._resumed = True
+        if past and not self._ranks.rank:
+            plan, reached = self._cursor.plan, as_skipping(past.order).reached(count)
+            if edits := "; ".join(describe_edit(_mix_in(past), _mix_in(plan), reached)):
+                step = plan.steps.count(count) + 1
                 logger.warning(
                     "The mix has changed. From step %d on: %s. Each source goes on where it was.", step, edits
                 )
 
-    def _attach(self, dataset: Any, identity: Any) -> None:
+    def _attach(self, dataset: Any, identity: Identity) -> None:
         """The order itself holds each source's fingerprint, and knows which differences are harmless."""
-        if (
-            identity
-            and identity.fingerprint
-            and dataset is not self.corpus
-            and identity.fingerprint != self.corpus.fingerprint
-        ):
-            found = "; ".join(list(differences(self.corpus.fingerprint, identity.fingerprint))[:5])
-            raise SamplerConfigError(f"The dataset is not the corpus that the sampler was built for: {found}.")
-        super()._attach(self.corpus, self._cursor.data or Views(self.corpus.sources))
-        if self._layout == "balanced" and self._costs and self._costs.sizes == self.corpus.row_sizes:
-            first_rows = np.array(self.corpus.cumulative_sizes)[np.flatnonzero(self.corpus.sizes)] - 1
-            self.corpus.row_sizes(first_rows, 0 * first_rows)  # So that a source without lengths is named at once.
+        if dataset is not self.corpus:
+            if identity.fingerprint not in (None, self.corpus.fingerprint):
+                found = "; ".join(list(differences(self.corpus.fingerprint, identity.fingerprint))[:5])
+                raise SamplerConfigError(f"The dataset is not the corpus that the sampler was built for: {found}.")
+            return
+        super()._attach(dataset, identity)
+        if self._settings.layout == "balanced" and (costs := self._settings.costs) and costs.sizes == dataset.row_sizes:
+            first_rows = np.array(dataset.cumulative_sizes)[np.flatnonzero(dataset.sizes)] - 1
+            dataset.row_sizes(first_rows, 0 * first_rows)  # So that a source without lengths is named at once.
 
     def _indices(self, plan: Plan, this: Pass) -> dealer.Indices:
         return self._cursor.following(this, super()._indices)
@@ -156,7 +167,7 @@ class HeldOutSampler(EvaluationSampler):
         """It starts at 0 whatever was saved, so edited sources can't make it repeat anything."""
         super().load_state_dict({"consumed_samples": read_count(state)}, strict=False)
 
-    def _unpadded_order(self) -> Order:
+    def _order_of(self, total_samples: int) -> Order:
         return self._order
 
 

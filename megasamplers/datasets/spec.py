@@ -5,9 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -88,7 +86,6 @@ def parse_spec(name: str, spec: Any) -> tuple[Any, int]:
     leaves: list[Leaf] = []
     tree = _node(name, load_tree(name, spec), leaves, depth=1)
     nbytes = sum(leaf.nbytes for leaf in leaves)
-    check_memory(f"One sample of {name}", nbytes, f"Shrink {max(leaves, key=lambda leaf: leaf.nbytes).path}.")
     for leaf in leaves:
         try:  # Only torch knows which values and dtypes each function takes. It skips checks for a single element.
             leaf.make(0, **({"size": (2,)} if "size" in leaf.args else {}))
@@ -104,27 +101,6 @@ def map_leaves(function: Callable[[Leaf], Any], node: Any) -> Any:
     if isinstance(node, dict):
         return {key: map_leaves(function, child) for key, child in node.items()}
     return type(node)(map_leaves(function, child) for child in node)
-
-
-def check_memory(what: str, nbytes: int, remedy: str) -> None:
-    limit = _memory()
-    if nbytes > limit:
-        raise SamplerConfigError(
-            f"{what} needs {nbytes / 2**30:,.1f} GiB, and this process can have {limit / 2**30:,.1f} GiB. {remedy}"
-        )
-
-
-def _memory() -> int:
-    """The least of the machine's memory, the container's and the process's own limit, where the system tells."""
-    limits = [MAX_SAMPLES]
-    with suppress(AttributeError, ImportError, OSError, ValueError):
-        import resource
-
-        limits += [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), resource.getrlimit(resource.RLIMIT_AS)[0]]
-    for file in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", file).read_text()))
-    return min(limit for limit in limits if limit > 0)
 
 
 def _node(path: str, node: Any, leaves: list[Leaf], depth: int) -> Any:

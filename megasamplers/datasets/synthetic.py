@@ -27,7 +27,7 @@ class SyntheticDataset(Dataset[Any]):
         seed: Chooses the random values.
 
     Raises:
-        SamplerConfigError: For a bad spec, with the path of the leaf, or a sample that is too large for memory.
+        SamplerConfigError: For a bad spec, with the path of the leaf.
 
     >>> SyntheticDataset({"mask": {"shape": [2], "dtype": "bool"}})[10**15]
     {'mask': tensor([False, False])}

@@ -15,12 +15,13 @@ from typing import Any
 from megasamplers._values import MAX_DEPTH, differences
 from megasamplers.errors import StateMismatchError
 from megasamplers.sampling.plan import Plan
+from megasamplers.sampling.protocols import Identity
 
 KIND = "views"
 _ROWS, _MOST_VIEWS = 16, 64  # Saved samples depend on the first. The second bounds the start-up of a large blend.
 
 
-class Views:
+class Views(Identity):
     """The views inside each of some named datasets. A name may come and go, as a corpus's sources do."""
 
     def __init__(self, datasets: Mapping[str, Any]) -> None:
@@ -75,10 +76,14 @@ def _sample(view: Any, rows: int | None = None) -> dict[str, Any]:
         table = view.with_format("arrow")[places]  # As stored: no transform runs, and no image is decoded.
         kind, parts = "a table", {name: _digest(table[name].to_pylist()) for name in table.column_names}
     elif _is_a(view, "torch.utils.data", "Subset"):
-        kind, parts = "a Subset", {"indices": _digest([int(view.indices[place]) for place in places])}
+        kind, parts = "a Subset", {"indices": _digest([_plain(view.indices[place]) for place in places])}
     else:
         kind, parts = "a dataset of ours", {"fingerprint": _digest(view.fingerprint)}
     return {"view": kind, "rows": rows, "parts": parts}
+
+
+def _plain(index: Any) -> Any:
+    return index.tolist() if hasattr(index, "tolist") else index
 
 
 def _digest(values: Any) -> str:
@@ -114,7 +119,7 @@ def knows_epochs(dataset: Any) -> bool:
 
 
 def parts_of(dataset: Any, seen: set[int] | None = None, depth: int = 0) -> Iterator[Any]:
-    """A dataset and those that it wraps: its attributes that can be indexed, and the parts of a concatenation."""
+    """A dataset and those that it wraps: its attributes, also in a small dict, and the parts of a concatenation."""
     seen = set() if seen is None else seen
     seen.add(id(dataset))
     yield dataset
@@ -124,7 +129,10 @@ def parts_of(dataset: Any, seen: set[int] | None = None, depth: int = 0) -> Iter
         return
     attributes = getattr(dataset, "__dict__", {})
     listed = attributes.get("datasets")
-    for part in [*attributes.values(), *(listed if isinstance(listed, list | tuple) else ())]:
+    splits = (
+        part for held in attributes.values() if isinstance(held, dict) and len(held) <= _ROWS for part in held.values()
+    )
+    for part in [*attributes.values(), *splits, *(listed if isinstance(listed, list | tuple) else ())]:
         is_dataset = hasattr(type(part), "__getitem__") and hasattr(part, "__dict__") and not isinstance(part, Mapping)
         if is_dataset and id(part) not in seen:
             yield from parts_of(part, seen, depth + 1)

@@ -19,8 +19,8 @@ from megasamplers.dispatch.shares import Share, SliceFn, deal, split, whole_shar
 from megasamplers.dispatch.shuffles import checked
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.loading.batches import count_rows
-from megasamplers.ranks import NoGroupYetError, data_parallel_group, find_ranks
-from megasamplers.sampling.token_budget import BudgetSampler
+from megasamplers.ranks import NoGroupYetError, data_parallel_group, find_ranks, megatron_state
+from megasamplers.sampling.samplers import TokenBudgetSampler
 
 __all__ = ["DispatchLoader"]
 
@@ -105,7 +105,7 @@ class DispatchLoader:
             _check_loader(loader, self._size, self._replicate or flag("sharded", sharded))
             self._drop_last = flag("drop_last", getattr(loader, "drop_last", False) if drop_last is None else drop_last)
             # Cutting a token budget's batches anew could take one over the budget.
-            self._recut = not any(isinstance(one, BudgetSampler) for one in samplers_of(loader))
+            self._recut = not any(isinstance(one, TokenBudgetSampler) for one in samplers_of(loader))
             self._reader = Reader(
                 loader,
                 self.batches_per_round,
@@ -223,9 +223,7 @@ def _find_group(group: Any) -> tuple[dist.ProcessGroup | None, int, int]:
     if isinstance(group, DeviceMesh):  # Any one dimension will do, as with `replicate` for tensor-parallel peers.
         group = group.get_group() if group.ndim == 1 else data_parallel_group(group)
     if group is None and dist.is_available() and dist.is_initialized():
-        megatron = sys.modules.get("megatron.core.parallel_state")
-        in_megatron = megatron is not None and megatron.model_parallel_is_initialized()
-        group = megatron.get_data_parallel_group() if megatron and in_megatron else dist.group.WORLD
+        group = megatron.get_data_parallel_group() if (megatron := megatron_state()) else dist.group.WORLD
     try:
         rank, size, _ = find_ranks(None, None, group)
     except NoGroupYetError:

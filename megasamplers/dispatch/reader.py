@@ -14,7 +14,7 @@ from megasamplers.dispatch.shuffles import Saved, Shuffle
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.loading.batches import count_rows, recognised
 from megasamplers.loading.loader import ResumableLoader
-from megasamplers.sampling.cursor import Start
+from megasamplers.sampling.plan import Start
 from megasamplers.sampling.sampler import Sampler, cursor_of
 from megasamplers.sampling.state import read_plan
 

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 
 from megasamplers.datasets.padded import MARK, marked, without_loss
-from megasamplers.loading.batches import Samples, (
+from megasamplers.loading.batches import (
     NoCommonRowsError,
+    Samples,
     count_rows,
     join,
     slice_rows,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import pickle
 from collections.abc import Mapping
+from types import FrameType
 from typing import Any
 
 import torch
@@ -59,3 +60,36 @@ class LoaderState:
 
     def __repr__(self) -> str:
         return f"LoaderState({self.loader!r})"
+
+
+def shaped_as_saved(caller: FrameType, loader: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """`torch.distributed.checkpoint.load` reads only the keys that it is shown, so it is shown those that it saved."""
+    nested = False
+    while caller.f_code.co_name == "state_dict" and caller.f_back:  # An object that collects the whole job's state.
+        caller, nested = caller.f_back, True
+    if caller.f_globals.get("__name__") != "torch.distributed.checkpoint.state_dict_loader":
+        return state
+    try:
+        from torch.distributed.checkpoint._traverse import set_element
+
+        saved = caller.f_locals["storage_reader"].read_metadata().planner_data.values()
+        paths = [path[1:] for path in saved if path[0] == caller.f_locals["key"]]
+    except (ImportError, KeyError, AttributeError, OSError) as error:
+        if nested:  # LoaderState comes this way too, and needs no keys.
+            return state
+        raise SamplerConfigError(
+            f"The loader's keys in this checkpoint can't be listed ({error!r}).\nWrap the loader in "
+            "megasamplers.integrations.checkpoint.LoaderState, both to save and to load."
+        ) from None
+    if nested:
+        holders = {path[:-1] for path in paths if path[-1:] == ("consumed_samples",)}
+        holders &= {path[:-2] for path in paths if path[-2:] == ("order", "kind")}
+        if len(holders) != 1:  # Nothing says which of them is this loader.
+            return state
+        holder = holders.pop()
+        paths = [path[len(holder) :] for path in paths if path[: len(holder)] == holder]
+    shape: dict[str, Any] = {}
+    for path in paths:
+        set_element(shape, path, None)
+    # The load overwrites every value, but an object that collects state may look at the count first.
+    return shape | {key: state[key] for key in {"consumed_samples"} & {*shape}} or state

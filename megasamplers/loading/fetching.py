@@ -10,7 +10,7 @@ from torch.utils.data import Dataset, get_worker_info
 from megasamplers.datasets.identity import knows_epochs
 from megasamplers.datasets.padded import marked, without_loss
 from megasamplers.datasets.seeded import Fetch, fetching
-from megasamplers.sampling.cursor import Pass
+from megasamplers.sampling.plan import Pass
 from megasamplers.sampling.sampler import Sampler, batches_of, cursor_of
 
 

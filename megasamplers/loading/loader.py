@@ -12,27 +12,18 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from megasamplers import _adapters
 from megasamplers._values import optional_whole, shown
 from megasamplers.datasets.identity import check_epochs_are_kept, introduce, knows_epochs
 from megasamplers.errors import SamplerConfigError
-from megasamplers.loading import assembler, frameworks
+from megasamplers.loading import assembler
 from megasamplers.loading.fetching import Feed, Fetched, Fetcher, Request, Requests, start_worker
 from megasamplers.loading.global_batch import GlobalBatch
+from megasamplers.loading.options import options_of, without_neutral
 from megasamplers.megatron_data.calculator import checked_steps
 from megasamplers.rows.formats import collate_packed
-from megasamplers.sampling.cursor import Pass, Start
-from megasamplers.sampling.plan import Plan
+from megasamplers.sampling.plan import Pass, Plan, Start
 from megasamplers.sampling.sampler import Sampler, cursor_of
-
-_PASSED_ON = (
-    "num_workers",
-    "pin_memory",
-    "pin_memory_device",
-    "timeout",
-    "multiprocessing_context",
-    "prefetch_factor",
-    "persistent_workers",
-)
 
 
 class ResumableLoader(DataLoader[Any]):
@@ -62,19 +53,21 @@ class ResumableLoader(DataLoader[Any]):
     """Whether `global_batches()` raises if a live Megatron micro-batch calculator has other sizes."""
 
     def __init__(self, dataset: Any, batch_sampler: Any, **dataloader_kwargs: Any) -> None:
-        batch_sampler = frameworks.unwrapped(batch_sampler)
+        # Lightning's `predict` builds a loader again, around a wrapper of its sampler.
+        batch_sampler = getattr(batch_sampler, "_batch_sampler", batch_sampler)
         if not isinstance(batch_sampler, Sampler):
             raise SamplerConfigError(
                 f"batch_sampler={shown(batch_sampler)} is not a megasamplers sampler, so its position is unknown."
             )
-        options = frameworks.without_neutral(dataloader_kwargs)
+        options = without_neutral(dataloader_kwargs)
         if knows_epochs(dataset) and options.get("collate_fn") is None:
             options["collate_fn"] = getattr(dataset, "collate_fn", None)
         try:
             super().__init__(dataset, batch_sampler=batch_sampler, **options)
         except ValueError as error:
             raise SamplerConfigError(f"The DataLoader options don't work: {error}") from None
-        frameworks.forget_recorded_arguments(self)
+        if "batch_sampler" in vars(self).get("__pl_saved_arg_names", ()):  # It would then give that argument twice.
+            del vars(self)["__pl_saved_args"]
         _check_length(dataset, batch_sampler.total_samples)
         check_epochs_are_kept(dataset)
         introduce(batch_sampler, dataset)
@@ -84,7 +77,7 @@ class ResumableLoader(DataLoader[Any]):
         if cursor.start is Start.UNFINISHED_PASS:  # That is for plain loaders, whose workers run the sampler ahead.
             cursor.start = Start.LAST_STEP
         self.is_padding: list[bool] = []
-        self.read_ahead_by = ""
+        self.read_ahead_by = self.unsavable_in_a_pass = ""  # What reads it ahead of training says so here.
         self._inner: DataLoader[Fetched] | None = None
 
     @property
@@ -98,8 +91,10 @@ class ResumableLoader(DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """The sampler's state at the last complete step that was delivered."""
-        frameworks.check_delivered(self)
-        return frameworks.shaped_as_saved(self.batch_sampler.state_dict())
+        cursor = cursor_of(self.batch_sampler)
+        if self.unsavable_in_a_pass and cursor.running and not cursor.from_zero:
+            raise SamplerConfigError(self.unsavable_in_a_pass)
+        return _adapters.tell("loader_saved", self, self.batch_sampler.state_dict())
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Goes on from `state`, on any number of ranks, or raises and changes nothing.
@@ -114,14 +109,14 @@ class ResumableLoader(DataLoader[Any]):
         self.batch_sampler.load_state_dict(state, strict)
 
     def __len__(self) -> int:
-        frameworks.refuse_plain_trainer()
+        _adapters.tell("loader_measured", self)
         return len(self.batch_sampler)
 
     def __iter__(self) -> Generator[Any, None, None]:  # type: ignore[override]
         cursor = cursor_of(self.batch_sampler)
         this = cursor.next_pass()
         self._check_plan(cursor.plan, this.start)
-        yield from cursor.walk(this, self._fetch(this))
+        yield from cursor.walk(lambda: (this, self._fetch(this)))
 
     def global_batches(self, steps: int | None = None, epochs: float | None = None) -> Iterator[GlobalBatch]:
         """One GlobalBatch for each step. A step counts as consumed once it has been yielded.
@@ -220,7 +215,7 @@ class ResumableLoader(DataLoader[Any]):
 
     def _new_inner(self) -> DataLoader[Fetched]:
         fetcher = Fetcher(self.dataset, self.collate_fn, self.worker_init_fn)
-        options = {name: getattr(self, name) for name in _PASSED_ON}
+        options = options_of(self, "collate_fn", "worker_init_fn", "generator")
         return DataLoader(fetcher, batch_size=None, sampler=Feed(), worker_init_fn=start_worker, **options)
 
     def __repr__(self) -> str:
@@ -228,16 +223,11 @@ class ResumableLoader(DataLoader[Any]):
         return f"{type(self).__name__}({parts})"
 
     def __getattr__(self, name: str) -> Any:
-        frameworks.answer_probe(self, name)
+        _adapters.tell("loader_probed", self, name)
         return super().__getattribute__(name)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_inner": None}
-
-
-def options_of(loader: DataLoader[Any]) -> dict[str, Any]:
-    """What another loader needs in order to read as this one does."""
-    return {name: getattr(loader, name) for name in (*_PASSED_ON, "collate_fn", "worker_init_fn", "generator")}
 
 
 def _on_cpu(begin: Callable[[], Iterator[Fetched]]) -> Iterator[Fetched]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 import os
-import re
 from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 from pathlib import Path
@@ -14,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from megasamplers.errors import SamplerConfigError
+from megasamplers.megatron_data.split import PARTS, split_ranges
 from megasamplers.megatron_data.tables import MOCK, Blend, Source
 
-PARTS = ("train", "valid", "test")
 LISTS = ("data_path", "data_args_path", "per_split_data_args_path", *(f"{part}_data_path" for part in PARTS))
 
 
@@ -67,7 +66,7 @@ def blend_from(arguments: Mapping[str, Any], samples: int, open_file: Callable[[
     if not words or arguments.get("mock_data"):
         words, split = [MOCK], "1,1,1"
     paths, weights = paths_and_weights(words)
-    share = _shares([float(word) for word in re.findall(r"[.0-9]+", split or "1")])[0]
+    share = split_ranges(split or 1).get("train", (0, 0))[1]
 
     def source(path: str, wanted: int | None) -> Source:
         file = open_file(path)

@@ -36,11 +36,6 @@ def checked_steps(loader: Any, steps: Iterator[T]) -> Iterator[T]:
         yield step
 
 
-def megatron_is_live() -> bool:
-    state = sys.modules.get("megatron.core.parallel_state")
-    return bool(state and state.model_parallel_is_initialized())
-
-
 def global_calculator() -> Any:
     module = sys.modules.get("megatron.core.num_microbatches_calculator")
     return getattr(module, "_GLOBAL_NUM_MICROBATCHES_CALCULATOR", None)

@@ -16,12 +16,13 @@ from megasamplers.megatron_data.tables import Blend, Source, describe
 from megasamplers.orders import Order, SequentialOrder
 from megasamplers.orders.skipping import as_skipping
 from megasamplers.sampling.plan import Plan
+from megasamplers.sampling.protocols import Identity
 
 _RESTORE = "Restore the setting, or pass strict=false to go on regardless."
 _USE_CORPUS = f"{_RESTORE} A run that begins with name=corpus may change its mix and its length."
 
 
-class MegatronIdentity:
+class MegatronIdentity(Identity):
     """The fingerprint of a GPTDataset or a BlendedDataset, and the rule for which saved ones it can go on from."""
 
     may_pass_over = False  # Whether an edit may leave rows behind that were never trained on.

@@ -14,9 +14,6 @@ import numpy as np
 from megasamplers._values import MAX_SAMPLES, shown, whole
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 
-# The first release had these under other names. Subclasses that use them still work.
-_EARLIER_NAMES = {"kind": "_kind", "arguments": "_arguments", "indices_at": "_take", "position_of": "_locate"}
-
 
 class Order(abc.ABC):
     """An endless, immutable stream of sample indices, epoch after epoch. Its output never changes between releases.
@@ -50,10 +47,6 @@ class Order(abc.ABC):
     _named_by_default = False
 
     def __init_subclass__(cls) -> None:
-        for names in _EARLIER_NAMES.items():
-            for given, other in (names, names[::-1]):
-                if given in vars(cls) and other not in vars(cls):
-                    setattr(cls, other, vars(cls)[given])
         if not hasattr(cls, "kind") or (cls._named_by_default and "kind" not in vars(cls)):
             cls.kind, cls._named_by_default = cls.__name__, True
         elif "kind" in vars(cls):

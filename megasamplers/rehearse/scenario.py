@@ -23,7 +23,7 @@ from megasamplers.rehearse.mix import corpus_job, describe_weights, edited, with
 from megasamplers.rehearse.settings import Resume, Settings
 from megasamplers.rehearse.sources import MarkedCorpus, open_dataset
 from megasamplers.sampling.plan import Plan
-from megasamplers.sampling.sampler import cursor_of
+from megasamplers.sampling.sampler import control_of
 
 _MAX_RANKS = 64  # Each is a process on this machine, as is each of its workers.
 _MAX_WORKERS = 16
@@ -96,7 +96,7 @@ def _planned(settings: Settings, data: str, job: Job) -> Scenario:
         raise too_short
     with _explained(f"With ranks={ranks}"):
         loader = _loader(corpus, sampler, ranks)
-        plan = cursor_of(loader.batch_sampler).plan
+        plan = control_of(loader.batch_sampler).plan
         plan.layout.check_steps(plan.steps, 0)  # A sampler leaves a ramp-up's early sizes until its first pass.
     _check_steps_keep_their_size(sampler, ranks, later.sampler, later_ranks)
     # A real corpus's epoch would take days.

@@ -14,11 +14,11 @@ from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import Order
 from megasamplers.orders.fitted import FittedOrder
 from megasamplers.orders.skipping import SkippingOrder, as_skipping
-from megasamplers.sampling.fixed_size import ORIGINALS
 from megasamplers.sampling.plan import Plan
-from megasamplers.sampling.sampler import Sampler, cursor_of
+from megasamplers.sampling.sampler import Sampler, control_of
 from megasamplers.sampling.samplers import PretrainingSampler
 from megasamplers.sampling.schedule import BatchSchedule
+from megasamplers.sampling.settings import ORIGINALS
 
 _CHANGEABLE = ("data_parallel_size", "micro_batch_size", "global_batch_size", "skip_steps", "skip_samples", *ORIGINALS)
 _GIVE_CONFIG = "Give the config, and the state with --state."
@@ -79,7 +79,7 @@ def builder_for(plan: Plan, count: int, changes: dict[str, Any]) -> Builder:
                     samplers += [one(consumed_samples=consumed_samples, **kept) for one in writers]
             unknown_class = not writers and isinstance(layers(plan.order)[0].order, FittedOrder)
             # The cuts may have come from skip_steps, and would then move with the sizes.
-            may_move = settings["skip_samples"] and cursor_of(samplers[0]).plan.steps.stages != plan.steps.stages
+            may_move = settings["skip_samples"] and control_of(samplers[0]).plan.steps.stages != plan.steps.stages
             if unknown_class or may_move or any(one.order != samplers[0].order for one in samplers):
                 raise AmbiguousStateError(f"The answer depends on settings that the state doesn't show. {_GIVE_CONFIG}")
         return samplers[0]
@@ -114,7 +114,7 @@ def _writers(plan: Plan, count: int, today: BatchSchedule | None, settings: dict
         with contextlib.suppress(SamplerConfigError):
             sampler = candidate(consumed_samples=0, global_batch_size=size, **settings, **arguments)
             sampler.load_state_dict({"consumed_samples": count}, strict=False)
-            if sampler.order == plan.order and cursor_of(sampler).plan.layout == plan.layout:
+            if sampler.order == plan.order and control_of(sampler).plan.layout == plan.layout:
                 yield functools.partial(candidate, global_batch_size=size)
 
 

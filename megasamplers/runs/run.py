@@ -24,7 +24,7 @@ from megasamplers.runs.megatron_folder import may_be_megatrons
 from megasamplers.runs.rebuild import AmbiguousStateError, builder_for, layers
 from megasamplers.runs.sources import Sources, sources_of
 from megasamplers.sampling.plan import Plan
-from megasamplers.sampling.sampler import Sampler, cursor_of
+from megasamplers.sampling.sampler import Sampler, control_of
 from megasamplers.sampling.state import read_count, read_plan
 
 _INPUT_HELP = """\
@@ -159,7 +159,7 @@ def read_run(
         sampler = build() if state is None else build(consumed_samples=0)
         if state is not None:
             sampler.load_state_dict(state)
-        plan, count, corpus = cursor_of(sampler).plan, sampler.consumed_samples, getattr(sampler, "corpus", None)
+        plan, count, corpus = control_of(sampler).plan, sampler.consumed_samples, getattr(sampler, "corpus", None)
         plan.layout.check_steps(plan.steps, count)
     sources, train_samples = sources_of(plan, corpus), flat_settings(settings, {}).get("train_samples")
     if sources and megatron:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Generator, Iterator
@@ -11,27 +10,12 @@ from typing import Any, TypeVar
 
 from megasamplers._values import MAX_SAMPLES
 from megasamplers.errors import SamplerConfigError
-from megasamplers.sampling.plan import Plan
+from megasamplers.sampling.plan import Pass, Plan, Start
+from megasamplers.sampling.protocols import Identity
 from megasamplers.sampling.state import write_state
 
 T = TypeVar("T")
 Counted = TypeVar("Counted", bound=tuple[Any, ...])  # It begins with consumed_samples after it.
-
-
-class Start(enum.Enum):
-    """Where a pass begins."""
-
-    LAST_STEP = enum.auto()  # After the last complete step.
-    UNFINISHED_PASS = enum.auto()  # The same, except that a pass that was left early begins again.
-    ZERO = enum.auto()  # Every pass is the first epoch, whatever was read or loaded before.
-
-
-@dataclass(frozen=True, eq=False)
-class Pass:
-    """The positions that one `for` loop covers."""
-
-    start: int
-    stop: int
 
 
 @dataclass(eq=False)
@@ -44,12 +28,11 @@ class Cursor:
     count: int = 0  # After the last batch that was handed out.
     received: int | None = None  # After the last that has arrived, where something reads the sampler ahead.
     given: int | None = 0  # The count at the last move, until a trainer's adapter has taken note of it.
-    guesses_layout: bool = False  # Whether it went there by a bare count, in an order that depends on the layout.
     last_pass: Pass | None = None  # Since the last move.
     running: Pass | None = None
     handed_out: bool = False
     amended: tuple[int, ...] = ()  # The positions from which the plan has changed since the last move.
-    data: Any = None  # The Identity of the dataset, once a loader has said which that is.
+    data: Identity | None = None  # Once a loader has said which dataset it is.
 
     @property
     def from_zero(self) -> bool:
@@ -58,6 +41,11 @@ class Cursor:
     @property
     def consumed_samples(self) -> int:
         return self.count if self.received is None else self.received
+
+    @property
+    def past(self) -> Plan | None:
+        """The plan, if it holds history that the settings and a count would not give again."""
+        return self.plan if self.plan.has_past else None
 
     @property
     def step_start(self) -> int:
@@ -98,8 +86,12 @@ class Cursor:
             self.plan.layout.check_steps(self.plan.steps, 0)
         return Pass(start, MAX_SAMPLES if self.endless else self.plan.pass_stop(start))
 
-    def walk(self, this: Pass, batches: Iterator[tuple[int, T]]) -> Generator[T, None, None]:
-        """Hands on the batches of `this`, and counts each as it does, so what a loader has prefetched never counts."""
+    def walk(self, begin: Callable[[], tuple[Pass, Iterator[tuple[int, T]]]]) -> Generator[T, None, None]:
+        """Hands on the batches of a pass, and counts each as it does, so what a loader has prefetched never counts.
+
+        The pass begins when its first batch is asked for, so `iter()` alone changes nothing.
+        """
+        this, batches = begin()
         self.count, self.running, self.last_pass, self.handed_out = this.start, this, this, True
         self.received = None
         if self.plan.warnings:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -23,6 +24,22 @@ Chunk = tuple[Sequence[int], np.ndarray]  # Batches of one size: consumed_sample
 _CHUNK = 2**14  # About the most positions worked out at once. Chunks start small, for a quick first batch.
 
 
+class Start(enum.Enum):
+    """Where a pass begins."""
+
+    LAST_STEP = enum.auto()  # After the last complete step.
+    UNFINISHED_PASS = enum.auto()  # The same, except that a pass that was left early begins again.
+    ZERO = enum.auto()  # Every pass is the first epoch, whatever was read or loaded before.
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """The positions that one `for` loop covers."""
+
+    start: int
+    stop: int
+
+
 @dataclass(frozen=True)
 class Plan:
     """Immutable, and the same on every rank."""
@@ -38,6 +55,9 @@ class Plan:
     costs: Costs | None = None  # For a layout that balances them.
     warnings: tuple[tuple[int, str], ...] = ()  # In order, each to be given when the run goes past its position.
     refusal: str = ""  # Why no pass may begin, unless loaded state shows that the run has always been so.
+    guess: str = ""  # For the log: what may be wrong because the plan goes by a bare count.
+    guesses_layout: bool = False  # Whether that is the ranks or the micro-batch size.
+    objection: str = ""  # Why that count can't be this plan's.
     has_epochs: bool = True  # False once an epoch has changed its meaning, as when a corpus gets another source.
 
     @property
@@ -48,6 +68,12 @@ class Plan:
     def filler(self) -> int:
         """The real sample that a loader puts in a padding row: the one that -1 would give."""
         return self.order.total_samples - 1
+
+    @property
+    def rows_in_batch(self) -> int:
+        """For a framework that wants one number, at the run's last size. A token budget has none, and says 1."""
+        layout = self.layout
+        return self.steps.stages[-1][1] // layout.data_parallel_size if layout.whole_steps else layout.micro_batch_size
 
     def pass_epoch(self, start: int) -> int:
         """The epoch that a pass from `start` belongs to: the one in which its first step ends."""

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
 from megasamplers._values import choice, shown, whole
-from megasamplers.compat.assignable import SIZES, AssignableBudget, AssignableSizes
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import Order, SequentialOrder
 from megasamplers.orders.base import spec_of
 from megasamplers.orders.budget.order import BudgetOrder
 from megasamplers.orders.fitted import fitted
-from megasamplers.sampling.costs import Costs, Lengths, row_sizes_of
-from megasamplers.sampling.cursor import Start
-from megasamplers.sampling.layout import LAYOUTS, Layout
-from megasamplers.sampling.schedule import BatchSchedule
+from megasamplers.sampling.attributes import ARGUMENTS
+from megasamplers.sampling.costs import Costs, Lengths
+from megasamplers.sampling.layout import LAYOUTS
+from megasamplers.sampling.plan import Start
+from megasamplers.sampling.sampler import Sampler
+from megasamplers.sampling.schedule import BatchSchedule, checked_size
+from megasamplers.sampling.settings import Given, Ordering, Original, Settings, Situation
 from megasamplers.sampling.skips import Skips
 from megasamplers.sampling.steps import ceil_div
+from megasamplers.sampling.token_budget import budget_settings
 
 
-class PretrainingSampler(AssignableSizes):
+class PretrainingSampler(Sampler):
     """Yields this rank's micro-batches of `order`, as lists of indices. It is a DataLoader's `batch_sampler`.
 
     A step holds the same samples on any number of ranks. One `for` loop, a pass, gives about one epoch and never stops
@@ -53,11 +56,9 @@ class PretrainingSampler(AssignableSizes):
     [[2, 3], [6, 7]]
     """
 
-    _settings = tuple(name for name in SIZES if name != "total_samples")  # That is the order's.
-
     def __init__(
         self,
-        order: Order,
+        order: Order | Ordering,
         *,
         micro_batch_size: int,
         global_batch_size: BatchSchedule | int | None = None,
@@ -74,36 +75,39 @@ class PretrainingSampler(AssignableSizes):
         lengths: Any = None,
         hidden_size: int = 4096,
     ) -> None:
-        if not isinstance(order, Order) or order.pads:
-            raise SamplerConfigError(f"order={shown(order)} must be an order, such as ShuffledOrder(total_samples).")
-        if order.kind != "corpus":  # That may be large, and has no part that a user wrote.
+        if not isinstance(order, Ordering):
+            if not isinstance(order, Order) or order.pads:
+                raise SamplerConfigError(
+                    f"order={shown(order)} must be an order, such as ShuffledOrder(total_samples)."
+                )
             spec_of(order)  # An order that can't be saved must say so now, and not at the first checkpoint.
-        self._order, self.total_samples = order, order.total_samples
-        self._layout = choice("layout", layout or ("strided" if order.strided else "contiguous"), LAYOUTS)
-        self.micro_batch_size = whole("micro_batch_size", micro_batch_size, 1)
-        self.global_batch_size = global_batch_size
-        self._set_originals(original_data_parallel_size, original_micro_batch_size, original_global_batch_size)
-        self._skips, self._hidden_size = Skips(skip_steps, skip_samples), whole("hidden_size", hidden_size, 0, 2**24)
-        if lengths is not None:
-            self._costs = Costs(Lengths(lengths, order.total_samples), self._hidden_size)
+            layout, order = layout or ("strided" if order.strided else None), Given(order)
+        hidden_size = whole("hidden_size", hidden_size, 0, 2**24)
+        self._settings = Settings(
+            order,
+            whole("micro_batch_size", micro_batch_size, 1),
+            checked_size("global_batch_size", global_batch_size),
+            layout=choice("layout", layout or "contiguous", LAYOUTS),
+            original=Original.checked(
+                original_data_parallel_size, original_micro_batch_size, original_global_batch_size
+            ),
+            skips=Skips(skip_steps, skip_samples),
+            costs=None if lengths is None else Costs(Lengths(lengths, order.total_samples), hidden_size),
+            hidden_size=hidden_size,
+        )
         self._start(consumed_samples, data_parallel_rank, data_parallel_size, group)
 
-    def _order_for(self, layout: Layout, count: int) -> Order:
-        return self._order
 
-    def _resize(self, total_samples: int) -> None:
-        super()._resize(total_samples)
-        if "total_samples" in (arguments := {name: getattr(self._order, name) for name in self._order.arguments}):
-            self._order = type(self._order)(**arguments | {"total_samples": total_samples})
+@dataclass(frozen=True)
+class Padded(Given):
+    """An evaluation's: one epoch of the order, filled up to whole steps."""
 
-    def _attach(self, dataset: Any, identity: Any) -> None:
-        super()._attach(dataset, identity)
-        if not self._costs and (self._layout == "balanced" or hasattr(type(dataset), "row_sizes")):
-            self._costs, cursor = Costs(row_sizes_of(dataset), self._hidden_size), self._cursor
-            cursor.move(cursor.count, cursor.plan and replace(cursor.plan, costs=self._costs))
+    def order(self, at: Situation) -> Order:
+        size, total = at.settings.schedule(at.layout).size_at(0), self.total_samples
+        return fitted(self.given, total, [(0, ceil_div(total, size) * size)])
 
 
-class EvaluationSampler(AssignableSizes):
+class EvaluationSampler(Sampler):
     """Every sample once and in order, from 0 on every pass. The last step is filled with -1, so ranks stay equal.
 
     A ResumableLoader turns each -1 into a real sample that is marked as padding. The other arguments and the errors
@@ -118,7 +122,7 @@ class EvaluationSampler(AssignableSizes):
     [[0, 1], [4, -1]]
     """
 
-    _passes_start = Start.ZERO
+    _fixed = ARGUMENTS - {"total_samples", "micro_batch_size", "global_batch_size"}
 
     def __init__(
         self,
@@ -131,25 +135,18 @@ class EvaluationSampler(AssignableSizes):
         consumed_samples: int = 0,
         group: Any = None,
     ) -> None:
-        self.total_samples = whole("total_samples", total_samples, 1)
-        self.micro_batch_size = whole("micro_batch_size", micro_batch_size, 1)
-        self.global_batch_size = global_batch_size
-        if isinstance(self._size, BatchSchedule):
-            raise SamplerConfigError(f"global_batch_size={self._size} is a schedule. Give evaluation one size.")
+        if isinstance(size := checked_size("global_batch_size", global_batch_size), BatchSchedule):
+            raise SamplerConfigError(f"global_batch_size={size} is a schedule. Give evaluation one size.")
+        ordering = Padded(self._order_of(whole("total_samples", total_samples, 1)))
+        micro_batch_size = whole("micro_batch_size", micro_batch_size, 1)
+        self._settings = Settings(ordering, micro_batch_size, size, epoch_end="padded", passes_start=Start.ZERO)
         self._start(consumed_samples, data_parallel_rank, data_parallel_size, group)
 
-    def _epoch_end(self) -> str:
-        return "padded"
-
-    def _order_for(self, layout: Layout, count: int) -> Order:
-        size, total = self._schedule(layout).size_at(0), self.total_samples
-        return fitted(self._unpadded_order(), total, [(0, ceil_div(total, size) * size)])
-
-    def _unpadded_order(self) -> Order:
-        return SequentialOrder(self.total_samples)
+    def _order_of(self, total_samples: int) -> Order:
+        return SequentialOrder(total_samples)
 
 
-class TokenBudgetSampler(AssignableBudget):
+class TokenBudgetSampler(Sampler):
     """Batches of samples of similar length, each within a budget of tokens.
 
     The stream of batches doesn't depend on the number of ranks, which take them in turn. Batches left over at the end
@@ -176,6 +173,8 @@ class TokenBudgetSampler(AssignableBudget):
     [[1, 3, 2], [5, 0], [4]]
     """
 
+    _fixed = ARGUMENTS
+
     def __init__(
         self,
         lengths: Any,
@@ -197,5 +196,10 @@ class TokenBudgetSampler(AssignableBudget):
         skip_samples: Any = None,
     ) -> None:
         order = BudgetOrder(lengths, max_tokens, max_sentences, required_batch_size_multiple, shuffle, seed, oversized)
-        self._configure(order, endless, evaluation, batches_per_step, Skips(skip_steps, skip_samples))
+        self._settings = budget_settings(order, endless, evaluation, batches_per_step, Skips(skip_steps, skip_samples))
         self._start(consumed_samples, data_parallel_rank, data_parallel_size, group)
+
+    @property
+    def padding_waste(self) -> float:
+        """The share of an epoch's tokens that are padding, when each batch is padded to its longest sample."""
+        return self._settings.ordering.given.padding_waste  # type: ignore[attr-defined]

@@ -29,7 +29,7 @@ def write_state(plan: Plan, count: int, reached: int = 0) -> dict[str, Any]:
     """With `reached`, it also holds the layouts of a step that has been read up to there."""
     layouts = tuple(entry for entry in plan.layouts if entry[0] < max(count, reached, 1))
     plan = replace(plan, layouts=layouts)
-    return {"version": _version(plan), "consumed_samples": count, **_with_checksums(plan)}
+    return {"version": VERSION, "consumed_samples": count, **_with_checksums(plan)}
 
 
 def _with_checksums(plan: Plan) -> dict[str, Any]:
@@ -81,9 +81,9 @@ def read_plan(state: Mapping[str, Any], live: Order | None = None) -> Plan:
         raise StateMismatchError(f"The state is damaged or foreign: {error}") from None
     steps = Steps(stages, order.total_samples if epoch_end == "short" else None)
     plan = Plan(order, steps, layouts, epoch_end, data=state.get("data"))
-    if whole("version", state["version"]) != _version(plan):
-        raise StateMismatchError(f"The state is damaged: its contents are not those of version {state['version']}.")
-    if _version(plan) > 1 or any(key in state for key in _CHECKSUMS):  # The first release wrote neither.
+    if whole("version", state["version"]) > 1 or any(
+        key in state for key in _CHECKSUMS
+    ):  # The first release wrote neither.
         due = _with_checksums(plan)
         for key in (key for key in _CHECKSUMS if state.get(key) != due[key]):
             raise StateMismatchError(
@@ -115,13 +115,3 @@ def _layout(fields: Any) -> Layout:
     if strided != (name == "strided"):
         raise SamplerConfigError(f"a layout has the name {name}, but strided={strided}.")
     return Layout(micro_batch_size, size, name, whole_steps)
-
-
-def _version(plan: Plan) -> int:
-    """The lowest that will do, so that a run without newer features can go back to an older release."""
-    order = getattr(plan.order, "order", plan.order)
-    newer = order.kind == "corpus" or (
-        order.kind == "packed" and (order is not plan.order or not plan.layout.whole_steps)
-    )
-    newer = newer or any(layout.name not in _FIRST_LAYOUTS for _, layout in plan.layouts)
-    return 2 if newer else 1

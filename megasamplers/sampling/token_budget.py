@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, cast
 
 import numpy as np
 
+from megasamplers._values import MAX_GLOBAL_BATCH, flag, optional_whole
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.orders import Order, SequentialOrder
-from megasamplers.orders.base import mismatch
 from megasamplers.orders.budget.order import BudgetOrder
 from megasamplers.orders.saved import continuing
 from megasamplers.orders.skipping import SkippingOrder, as_skipping
-from megasamplers.ranks import Ranks
 from megasamplers.sampling.layout import Layout
-from megasamplers.sampling.plan import Chunk, Plan, T, layouts_after
-from megasamplers.sampling.sampler import Sampler
+from megasamplers.sampling.plan import Chunk, Plan, Start, T, layouts_after
+from megasamplers.sampling.settings import Given, Settings
 from megasamplers.sampling.skips import Skips
 from megasamplers.sampling.steps import Steps, ceil_div
 
@@ -100,54 +100,48 @@ class BudgetPlan(Plan):
         return before % self.layout.round, before // self.layout.round
 
 
-class BudgetSampler(Sampler):
-    """Makes a plan from a BudgetOrder."""
+def budget_settings(
+    order: BudgetOrder, endless: bool, evaluation: bool, batches_per_step: Any, skips: Skips
+) -> Settings:
+    endless, evaluation = flag("endless", endless), flag("evaluation", evaluation)
+    if endless and evaluation:
+        raise SamplerConfigError("endless and evaluation are both set, but an evaluation has to end. Choose one.")
+    if skips and evaluation:
+        raise SamplerConfigError("An evaluation uses every sample. Remove skip_steps and skip_samples from it.")
+    size = optional_whole("batches_per_step", batches_per_step, 1, MAX_GLOBAL_BATCH)
+    end, start = ("padded", Start.ZERO) if evaluation else ("full", Start.LAST_STEP)
+    return Settings(Given(order), None, size, epoch_end=end, passes_start=start, endless=endless, skips=skips)
 
-    _order: BudgetOrder
-    _batches_per_step: int | None = None
-    _skips = Skips()
 
-    def _make_plan(self, ranks: int, count: int, past: Plan | None) -> Plan:
-        packed, evaluation, size = self._order, self._cursor.from_zero, self._batches_per_step or ranks
-        epoch_end = "padded" if evaluation else "full"
-        if past and past.epoch_end != epoch_end:
-            raise mismatch("evaluation", not evaluation, evaluation)
-        if size % ranks:
-            below = size - size % ranks
-            raise SamplerConfigError(
-                f"batches_per_step={size} is not a multiple of data_parallel_size={ranks}.\nUse a number of ranks that "
-                f"divides it, or set it to {f'{below} or ' if below else ''}{below + ranks}."
-            )
-
-        before = Steps(
-            past.steps.stages if past and count else [(0, size)], packed.batches.count if evaluation else None
+def plan_by_budget(settings: Settings, ranks: int, count: int, past: Plan | None) -> Plan:
+    """The part of `make_plan` for an order that has its own batches."""
+    packed, skips = cast(BudgetOrder, cast(Given, settings.ordering).given), settings.skips
+    given, size = settings.step_size is not None, cast(int, settings.step_size or ranks)
+    if size % ranks:
+        below = size - size % ranks
+        raise SamplerConfigError(
+            f"batches_per_step={size} is not a multiple of data_parallel_size={ranks}.\nUse a number of ranks that "
+            f"divides it, or set it to {f'{below} or ' if below else ''}{below + ranks}."
         )
-        order = self._skips.cut(packed, before, None, packed.batches.start)
-        batches = _Batches(packed, order)
-        if past:
-            continuing(order, past.order, count)
-            self._skips.check_added(order, past.order)
-        batch = batches.at(count)
-        if batches.start(batch) != count:
-            raise SamplerConfigError(
-                f"consumed_samples={count} lies inside a batch, so it comes from other lengths, limits or seed.\n"
-                f"The nearest counts that work are {batches.start(batch)} and {batches.start(batch + 1)}."
-            )
-        steps = before.continued(batch, [(0, size)])
-        self._skips.cut(packed, steps, before, packed.batches.start)  # Only to refuse new steps that would move a skip.
-
-        given = self._batches_per_step is not None
-        layouts = layouts_after(past.layouts if past else (), count, Layout(1, ranks, whole_steps=not given))
-        return BudgetPlan(
-            order, _BudgetSteps(batches, steps), layouts, epoch_end, steps_given=given, skips_steps=self._skips.by_step
+    cut = packed.batches.count if settings.epoch_end == "padded" else None
+    before = Steps(past.steps.stages if past and count else [(0, size)], cut)
+    order = skips.cut(packed, before, None, packed.batches.start)
+    batches = _Batches(packed, order)
+    if past:
+        continuing(order, past.order, count)
+    batch = batches.at(count)
+    if batches.start(batch) != count:
+        raise SamplerConfigError(
+            f"consumed_samples={count} lies inside a batch, so it comes from other lengths, limits or seed.\n"
+            f"The nearest counts that work are {batches.start(batch)} and {batches.start(batch + 1)}."
         )
-
-    def _check_start(self, plan: Plan, ranks: Ranks, count: int, may_refuse: bool) -> None:
-        if count and isinstance(plan, BudgetPlan) and not plan.steps_given:
-            earlier = plan.steps.in_batches.size_at(plan.steps.batches.at(count) - 1)
-            if earlier != ranks.size:
-                raise StateMismatchError(
-                    f"The batches in a step would go from {earlier} to {ranks.size}, one for each rank, and so to "
-                    f"about {ranks.size / earlier:.3g} times the tokens.\nTo keep the steps, set batches_per_step="
-                    f"{earlier} on a number of ranks that divides it. To accept this, set it to {ranks.size}."
-                )
+    steps = before.continued(batch, [(0, size)])
+    skips.cut(packed, steps, before, packed.batches.start)  # Only to refuse new steps that would move a skip.
+    if count and not given and (earlier := before.size_at(batch - 1)) != ranks:
+        raise StateMismatchError(
+            f"The batches in a step would go from {earlier} to {ranks}, one for each rank, and so to about "
+            f"{ranks / earlier:.3g} times the tokens.\nTo keep the steps, set batches_per_step={earlier} on a number "
+            f"of ranks that divides it. To accept this, set it to {ranks}."
+        )
+    layouts = layouts_after(past.layouts if past else (), count, Layout(1, ranks, whole_steps=not given))
+    return BudgetPlan(order, _BudgetSteps(batches, steps), layouts, settings.epoch_end, steps_given=given)

@@ -91,6 +91,10 @@ def packing():
     print(f"\n10^8 documents take {seconds:.1f} s, and {each:.1f} bytes each at the peak.\n")
 
 
+def dealt(plan, step, rank):
+    return next(deal(plan, plan.layout.share(rank), *plan.steps.span(step)))
+
+
 def plan_for(data, rows, ranks, layout):
     config = {"name": "shuffled", "micro_batch_size": 1, "global_batch_size": rows, "layout": layout}
     return cursor_of(ms.build_sampler(config, data, data_parallel_rank=0, data_parallel_size=ranks)).plan
@@ -103,12 +107,12 @@ def balancing():
     for name, data in (("documents", documents), ("packed", ms.PackedDataset(documents, 4096))):
         plan, ratios = plan_for(data, 512, 64, "balanced"), []
         for step in range(1, 3 if QUICK else 101):
-            costs = plan.costs_at(np.array([deal(plan, step, rank).positions for rank in range(64)]))[..., 0]
+            costs = plan.costs_at(np.array([dealt(plan, step, rank).positions for rank in range(64)]))[..., 0]
             unbalanced = plan.costs_at(np.arange(*plan.steps.span(step))).reshape(-1, 64).T
             ratios.append([one.sum(axis=1).max() / max(one.sum() / 64, one.max()) for one in (unbalanced, costs)])
         before, after = np.transpose(ratios)
         plans = [plan_for(data, 4096, ranks, "balanced") for ranks in (8, 64, 512, 2048)]
-        slowest = max(timed(lambda plan=plan: deal(plan, 7, 0), 21)[0] for plan in plans)
+        slowest = max(timed(lambda plan=plan: dealt(plan, 7, 0), 21)[0] for plan in plans)
         print(f"| {name} | {before.mean():.3f} | {after.mean():.3f}, {after.max():.3f} | {slowest * 1e3:.1f} ms |")
 
 

@@ -317,7 +317,6 @@ CLEAN = "name: shuffled\ntotal_samples: 1000\nmicro_batch_size: 10\nseed: 10\n"
     "data",
     [
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
         b"# r\xc3\xa9sum\xc3\xa9\nName: ' Shuffled '\ntotal_samples: 1e3\nmicro_batch_size: 10.0\nseed: 1_0\n",
         b'\xef\xbb\xbf{"name": "shuffled",\r\n\t"total_samples": "1_000", "micro_batch_size": 10, "seed": 10}',
         b"defaults:\n- sampler: shuffled\nn: 10\n"

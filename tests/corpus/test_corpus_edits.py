@@ -51,6 +51,13 @@ def test_an_edit_that_would_move_a_skip_is_refused(edit):
         loader(state=saved(2), skip_steps=[5], **edit)
 
 
+def test_so_is_a_reweight_after_a_load():
+    resumed = loader(state=saved(2), skip_steps=[5])
+    with pytest.raises(ms.StateMismatchError, match="before a skip that is still to come"):
+        resumed.reweight({"code": 1})
+    resumed.reweight({"code": 1}, at_step=6)
+
+
 def test_so_is_one_of_a_blend():
     config = {"name": "blend", "sizes": [50, 50], "micro_batch_size": 4}
     state = ms.build_sampler(config, 100, consumed_samples=8).state_dict()
@@ -105,6 +112,7 @@ def test_weights_that_another_sampler_would_ignore_are_refused():
     corpus, config = ms.Corpus({"a": [1], "b": [2]}, {"a": 9, "b": 1}), {"name": "shuffled", "micro_batch_size": 1}
     for build in (
         lambda: ms.build_sampler(config, corpus),
+        lambda: ms.build_sampler(config, ms.RandomSeedDataset(corpus)),
         lambda: ms.ResumableLoader(corpus, ms.build_sampler(config, 2)),
     ):
         with pytest.raises(ms.SamplerConfigError, match="Use name: corpus"):

@@ -117,7 +117,6 @@ def test_a_tiny_source_is_an_error_unless_it_has_no_weight_or_is_held_out(tmp_pa
         (f"0.3 a\n{B}", {}, "no weight"),
         ("0,3 a", {}, "point for decimals"),
         ("0,3;a;web", {}, "point for decimals"),
-        (f"#DIV/0!,a\n0.75,{B}", {}, "spreadsheet's error in the line '#DIV/0!,a'"),
         ("1 a common crawl", {}, "one-word label"),
         ("1 0:1 a 1 0:1 a missing", {}, "no missing.idx"),
         ("a\x1bc", {}, r"no a\\x1bc.idx"),

@@ -31,6 +31,11 @@ class Wrapper(Dataset):
         return self.inner[index]
 
 
+class Splits(Wrapper):
+    def __len__(self):
+        return len(self.inner["train"])
+
+
 def state_over(dataset, config=SHUFFLED):
     return json.loads(json.dumps(ms.build_sampler(config, dataset, consumed_samples=10).state_dict()))
 
@@ -40,6 +45,7 @@ VIEWS = {
     "flattened": lambda table, seed: table.shuffle(seed).flatten_indices(),
     "train_test_split": lambda table, seed: table.train_test_split(10, seed=seed)["train"],
     "wrapped": lambda table, seed: ms.RandomSeedDataset(Wrapper(table.shuffle(seed))),
+    "in a dict": lambda table, seed: Splits({"train": table.shuffle(seed)}),
     "concatenated": lambda table, seed: ConcatDataset([table, table.shuffle(seed)]),
     "random_split": lambda table, seed: random_split(range(60), [50, 10], torch.Generator().manual_seed(seed))[0],
     "in a corpus": lambda table, seed: ms.Corpus({"a": range(9), "b": table.shuffle(seed)}),

@@ -47,6 +47,14 @@ def subclassed(dataset, sampler):
     return Subclass(dataset, batch_sampler=sampler, num_workers=1)
 
 
+def as_sampler(dataset, sampler):
+    class Batches:
+        def __getitem__(self, indices):
+            return torch.utils.data.default_collate([dataset[index] for index in indices])
+
+    return DataLoader(Batches(), sampler=sampler, batch_size=None)
+
+
 def stateful(dataset, sampler):
     from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -84,6 +92,7 @@ CASES = {
     ),
     "fraction": ({"size": 40, "trainer": {"max_epochs": 2, "limit_train_batches": 0.3}}, [8, 4] * 2),
     "workers": ({"loader": with_workers, "trainer": {"max_steps": 4}}, [8] * 4),
+    "as_sampler": ({"loader": as_sampler}, [8] * 5),
     "list": ({"loader": in_a_list}, [8] * 5),
     "subclass": ({"loader": subclassed, "accumulate": 2}, [4] * 8),
     "torchdata": ({"loader": stateful, "trainer": {"max_steps": 3}}, [8] * 3),
@@ -252,6 +261,17 @@ def test_without_a_global_batch_the_commands_and_skips_go_by_the_trainers_steps(
         fit(t, t.Case(sampler={"skip_steps": [2]}, accumulate=1, loader=plain))
 
 
+class Wrapping:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __iter__(self):
+        return iter(self.inner)
+
+    def __len__(self):
+        return len(self.inner)
+
+
 class Shuffling(DataLoader):
     def __iter__(self):
         return reversed(list(super().__iter__()))
@@ -262,6 +282,8 @@ class Shuffling(DataLoader):
     [
         (lambda rows, sampler: Shuffling(rows, batch_sampler=sampler), "may have dropped or reordered"),
         (lambda rows, sampler: [plain(rows, sampler), DataLoader(range(11))], "can't be resumed exactly"),
+        (lambda rows, sampler: Wrapping(plain(rows, sampler)), "can't be resumed exactly"),
+        (lambda rows, sampler: plain(rows, Wrapping(sampler)), "can't be resumed exactly"),
     ],
 )
 def test_what_cannot_be_made_exact_trains_and_is_refused_at_a_resume(t, tmp_path, loader, message):
@@ -308,6 +330,41 @@ def test_what_a_tuner_or_a_look_at_the_first_step_has_read_is_still_trained_on(t
             model.seen = {}
         trainer.fit(model, loader)
         assert t.result_of(model, trainer).seen == t.fit(case).seen
+
+
+@pytest.mark.parametrize("every", [1, 2])
+@pytest.mark.parametrize("growth", [0, 8])
+def test_a_loader_for_each_epoch_resumes_on_that_epochs_data(t, tmp_path, monkeypatch, every, growth):
+    def train_dataloader(model):
+        stage = model.current_epoch // every
+        rows = [t.Rows(0)[index + 100 * stage] for index in range(16 + growth * stage)]
+        return plain(rows, model.case.sampler_over(rows))
+
+    monkeypatch.setattr(t.Model, "train_dataloader", train_dataloader)
+    case = t.Case(trainer={"max_epochs": 3, "reload_dataloaders_every_n_epochs": every})
+    unbroken = fit(t, case, tmp_path)
+    assert len({*unbroken.stream()}) == {1: 48 + 3 * growth, 2: 32 + growth}[every]
+    for checkpoint in (each for each in unbroken.checkpoints if each.hook != "batch_end"):
+        t.check_same(unbroken, fit(t, case, checkpoint=checkpoint.path), checkpoint.step, checkpoint.path)
+
+
+def test_a_model_may_log_its_own_count_and_work_it_out_from_its_steps(t, tmp_path, monkeypatch):
+    def log(model, *_):
+        model.log("consumed_samples", model.global_step * 8.0, prog_bar=True)
+
+    monkeypatch.setattr(t.Model, "on_train_batch_end", log)
+    case = case_named(t, "no_global_batch")
+    unbroken = fit(t, case, tmp_path)
+    checkpoint = next(each for each in unbroken.checkpoints if each.step == 4)  # After a step of 6.
+    t.check_same(unbroken, fit(t, case, checkpoint=checkpoint.path, count=32), 4)
+
+
+def test_a_second_fit_may_have_other_data(t):
+    trainer, model = t.Case(trainer={"max_epochs": 1}).make_trainer([]), t.Case().make_model()
+    trainer.fit(model, t.Case(size=24).make_loader())
+    trainer.fit_loop.max_epochs, model.seen = 2, {}
+    trainer.fit(model, t.Case(size=48).make_loader())
+    assert sorted(chain.from_iterable(model.seen.values())) == list(range(48))
 
 
 def test_a_second_trainer_goes_on_where_the_first_stopped(t):

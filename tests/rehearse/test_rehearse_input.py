@@ -76,9 +76,7 @@ def test_a_file_name_is_taken_as_it_is(name):
     assert read_settings([f"data.path={name}"]).data.path == name
 
 
-@pytest.mark.parametrize(
-    "saved", [codecs.BOM_UTF8 + TEXT.encode(), TEXT.replace("\n", "\r\n").encode(), TEXT.encode("utf-16")], ids=range(3)
-)
+@pytest.mark.parametrize("saved", [codecs.BOM_UTF8 + TEXT.encode(), TEXT.replace("\n", "\r\n").encode()], ids=range(2))
 def test_text_gives_the_same_samples_however_it_was_saved(tmp_path, saved):
     (tmp_path / "text").write_bytes(saved)
     corpus, clean = Corpus(**corpus_of(path=str(tmp_path / "text"))), TEXT.encode()

@@ -35,7 +35,9 @@ def test_the_slowest_of_64_ranks_is_within_5_percent_of_the_best_possible(packed
         return sum(6 * 4096 * length + length**2 for length in lengths)
 
     for step in range(1, 6):
-        hands = [np.ravel(deal(plan, step, rank).micro_batches).tolist() for rank in range(64)]
+        hands = [
+            next(deal(plan, plan.layout.share(n), *plan.steps.span(step))).indices.ravel().tolist() for n in range(64)
+        ]
         assert sorted(np.ravel(hands)) == sorted(plan.order.take(range(*plan.steps.span(step))))
         costs = np.array([[cost(index) for index in hand] for hand in hands])
         assert costs.sum(axis=1).max() <= 1.05 * max(costs.sum(axis=1).mean(), costs.max())

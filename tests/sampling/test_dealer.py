@@ -15,17 +15,19 @@ from tests.support.samplers import KINDS, TRAINING, real, take
 def test_a_dealt_step_is_what_the_sampler_yields_and_where_each_position_is_found(kind):
     sampler = kind(rank=1, size=2)
     plan = cursor_of(sampler).plan
-    steps = [deal(plan, number, 1) for number in range(1, 13)]
-    dealt = [index for step in steps for batch in step.micro_batches for index in real(batch)]
+    chunks = [chunk for step in range(1, 13) for chunk in deal(plan, plan.layout.share(1), *plan.steps.span(step))]
+    dealt = [index for chunk in chunks for batch in chunk.indices.tolist() for index in real(batch)]
     assert dealt == [index for batch in take(sampler, 40) for index in real(batch)][: len(dealt)]
-    for step in steps:
-        for number, positions in enumerate(step.positions):
-            assert plan.order.take(list(positions)).tolist() == list(step.micro_batches[number])
+    for step in range(1, 13):
+        rows = [row for chunk in deal(plan, plan.layout.share(1), *plan.steps.span(step)) for row in chunk.positions]
+        for number, positions in enumerate(part for row in rows for part in plan.micro_batches_of(row.tolist())):
             assert {plan.seat_of(position) for position in positions} <= {(1, number)}
 
 
 def single_edits(node):
     for key in node if isinstance(node, dict) else range(len(node)):
+        if key == "version":  # Both versions have one form.
+            continue
         value = node[key]
         if isinstance(value, dict | list):
             edits = single_edits(value)
@@ -78,6 +80,19 @@ def test_original_sizes_that_no_longer_suit_the_global_batch_give_way_to_state()
 def test_an_assignment_that_would_change_nothing_raises(config, name, value):
     with pytest.raises(AttributeError, match=f"Assigning {name} would not"):
         setattr(ms.build_sampler(config, 9), name, value)
+
+
+def test_a_subclass_refuses_what_its_base_does_and_keeps_the_attributes_that_it_gave_itself():
+    class Own(ms.PretrainingSampler):
+        def __init__(self):
+            super().__init__(ms.ShuffledOrder(9), micro_batch_size=2)
+            self.weights = 1
+
+    sampler = Own()
+    sampler.weights = 2
+    with pytest.raises(AttributeError, match="Assigning seed would not"):
+        sampler.seed = 5
+    assert (sampler.weights, list(sampler)) == (2, list(ms.PretrainingSampler(ms.ShuffledOrder(9), micro_batch_size=2)))
 
 
 def test_the_assignments_that_work_take_effect():

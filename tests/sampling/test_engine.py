@@ -49,9 +49,9 @@ def test_a_rank_computes_only_its_own_indices():
     asked = []
 
     class Watched(ms.SequentialOrder):
-        def _take(self, positions):
+        def indices_at(self, positions):
             asked.extend(positions.tolist())
-            return super()._take(positions)
+            return super().indices_at(positions)
 
     batches = list(sampler(Watched(4096), data_parallel_rank=5, data_parallel_size=64))
     assert asked == [index for batch in batches for index in batch]

@@ -25,20 +25,6 @@ class Listed(ms.Order):
         return self.table[positions % self.total_samples]
 
 
-class InTheFirstReleasesNames(ms.Order):
-    _kind = "reversed"
-    _arguments = ("total_samples",)
-
-    def __init__(self, total_samples):
-        self.total_samples = self._epoch_size = total_samples
-
-    def _take(self, positions):
-        return self.total_samples - 1 - positions % self.total_samples
-
-    def _locate(self, index, epoch):
-        return self.epoch_start(epoch) + self.total_samples - 1 - index
-
-
 def sampler(order, **options):
     return ms.PretrainingSampler(order, micro_batch_size=2, **options)
 
@@ -48,7 +34,6 @@ def sampler(order, **options):
     [
         lambda: Rotated(7, 3),
         lambda: Listed(np.array([3, 1, 2, 0])),
-        lambda: InTheFirstReleasesNames(5),
         lambda: ms.BlendedOrder([Rotated(5), Rotated(5, 2), ms.ShuffledOrder(3)], [1, 2, 1]).skipping([(1, 2)]),
     ],
 )

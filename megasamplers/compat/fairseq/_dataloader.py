@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from megasamplers._values import flag, whole
-from megasamplers.compat.assignable import AssignableBudget
 from megasamplers.compat.fairseq._batching import as_indices, ask_lengths, batch_ends, limit
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import ShuffledOrder
 from megasamplers.orders.base import digest
 from megasamplers.orders.budget.order import BudgetOrder
+from megasamplers.sampling.samplers import TokenBudgetSampler
 from megasamplers.sampling.skips import Skips
+from megasamplers.sampling.token_budget import budget_settings
 
 if TYPE_CHECKING:
     from megasamplers.loading.loader import ResumableLoader
@@ -168,9 +169,9 @@ class _ListedOrder(BudgetOrder):
         return float(1 - lengths.sum(dtype=float) / padded) if padded else 0.0
 
 
-class _ListedSampler(AssignableBudget):
+class _ListedSampler(TokenBudgetSampler):
     def __init__(
         self, order: _ListedOrder, endless: bool, evaluation: bool, batches_per_step: int | None, *start: Any
     ) -> None:
-        self._configure(order, endless, evaluation, batches_per_step, Skips())
+        self._settings = budget_settings(order, endless, evaluation, batches_per_step, Skips())
         self._start(*start)

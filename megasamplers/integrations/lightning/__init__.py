@@ -12,19 +12,27 @@ from typing import Any
 
 import torch
 
-from megasamplers._lightning_hook import STATE_KEY, loader_hooks, sampler_of, wrap
+from megasamplers._lightning_hook import (
+    DEEPSPEED_HOOK,
+    STATE_KEY,
+    holds_sampler,
+    loader_hooks,
+    sampler_of,
+    source_loader,
+    wrap,
+)
 from megasamplers._values import flag, optional_whole
 from megasamplers.errors import SamplerConfigError
 from megasamplers.integrations.lightning import loop
 from megasamplers.integrations.lightning.followed import FollowedRun
 from megasamplers.integrations.lightning.loaders import flattened, resumable, training_loaders
 from megasamplers.integrations.lightning.run import Run
-from megasamplers.integrations.lightning.saved import Saved, read_older, read_own
+from megasamplers.integrations.lightning.saved import Saved, read_older, read_own, step_sizes
 from megasamplers.integrations.lightning.setup import check_ranks, derived_accumulation, only_loader
 from megasamplers.integrations.lightning.steered import SteeredRun
 from megasamplers.loading.loader import ResumableLoader
 from megasamplers.ranks import mesh_finders
-from megasamplers.sampling.sampler import Sampler, cursor_of
+from megasamplers.sampling.sampler import Sampler, control_of
 
 __all__ = ["SamplerCheckpoint"]
 
@@ -120,7 +128,17 @@ class SamplerCheckpoint(_Callback):
             self._saved = (
                 replace(self._saved, given=0) if trainer.global_step else Saved()
             )  # It may be another Trainer.
-            self._undo.append(loop.watch_deepspeed(trainer, partial(self._derive_accumulation, trainer)))
+        if hasattr(trainer.strategy, DEEPSPEED_HOOK):
+            self._undo.append(wrap(trainer.strategy, DEEPSPEED_HOOK, partial(self._configure_deepspeed, trainer)))
+
+    def _configure_deepspeed(self, trainer: Any, stock: Callable[[], None]) -> None:
+        """It is about to copy the accumulation and the batch size."""
+        if (
+            sampler := sampler_of(loader := source_loader(trainer))
+        ) is not None and trainer.strategy.config is not None:
+            self._derive_accumulation(trainer, loader)
+            loop.tell_deepspeed(trainer, control_of(sampler).plan.rows_in_batch)
+        stock()
 
     def _process(self, trainer: Any, stock: Callable[[Any], Any], loader: Any) -> Any:
         """Each loader comes here just before Lightning first asks for its length."""
@@ -140,17 +158,19 @@ class SamplerCheckpoint(_Callback):
 
     def _meet(self, trainer: Any, loader: Any) -> None:
         """Until training starts, the sampler stands where the run began, so that Lightning sees the same len()."""
-        sampler, saved = loader.batch_sampler, self._saved
-        cursor = cursor_of(sampler)
+        sampler, saved = sampler_of(loader), self._saved
+        cursor = control_of(sampler)
         if cursor.plan.skips_steps and not (cursor.plan.steps_given or cursor.plan.layout.whole_steps):
             sampler.global_batch_size = cursor.plan.layout.round * trainer.accumulate_grad_batches
-            given, cursor = cursor.given, cursor_of(sampler)
+            given, cursor = cursor.given, control_of(sampler)
             cursor.given = given
         self._derive_accumulation(trainer, loader)
         if cursor.last_pass and cursor.given is not None and cursor.consumed_samples != cursor.last_pass.stop:
             cursor.move(cursor.given)  # A Tuner or a look at the first batch has read samples that nobody trained on.
         if cursor.given is not None or not saved.has_position:
-            saved.take_given(cursor.step_start, resumes=bool(trainer.ckpt_path or trainer.global_step))
+            saved.take_given(
+                cursor.step_start, bool(trainer.ckpt_path or trainer.global_step), step_sizes(trainer, cursor.plan)
+            )
         if saved.has_position:
             cursor.move(saved.began)
         try:
@@ -164,7 +184,7 @@ class SamplerCheckpoint(_Callback):
 
     def _steers(self, trainer: Any, loader: Any) -> bool:
         """Whether to make the Trainer's steps the sampler's, or else to follow it. A resumed run keeps its way."""
-        plan, saved = cursor_of(loader.batch_sampler).plan, self._saved
+        plan, saved = control_of(sampler_of(loader)).plan, self._saved
         if self._seed is not None or (saved.place and not saved.epoch):
             return True
         if not plan.steps_given and trainer.accumulate_grad_batches > 1:
@@ -189,7 +209,7 @@ class SamplerCheckpoint(_Callback):
 
     def _begin(self, trainer: Any) -> Run | None:
         loader = only_loader(trainer)
-        if (given := cursor_of(loader.batch_sampler).given) is not None:  # The model has moved it since we met it.
+        if (given := control_of(sampler_of(loader)).given) is not None:  # The model has moved it since we met it.
             self._saved.take_given(given, resumes=bool(trainer.global_step))
         self._derive_accumulation(trainer, loader)
         if self._derived or self._steers(trainer, loader):
@@ -203,9 +223,11 @@ class SamplerCheckpoint(_Callback):
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._run:
             self._run.check_batch()
-        if self._run and not trainer.barebones:
-            count = torch.tensor(self._run.position, dtype=torch.float64)  # A float32 is exact only up to 2^24.
-            pl_module.log("consumed_samples", count, on_step=True, on_epoch=False, batch_size=1)
+            self._log(pl_module, self._run.position)
+
+    def _log(self, pl_module: Any, count: int) -> None:
+        exact = torch.tensor(count, dtype=torch.float64)  # A float32 is exact only up to 2^24.
+        pl_module.log("consumed_samples", exact, on_step=True, on_epoch=False, batch_size=1)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._run:
@@ -226,7 +248,7 @@ class SamplerCheckpoint(_Callback):
     def _end_run(self) -> None:
         if run := self._run:
             self._saved, self._run = run.close(), None
-            cursor_of(run.sampler).given = None  # Where it stands now is our doing.
+            control_of(run.sampler).given = None  # Where it stands now is our doing.
 
     # Evaluation
 
@@ -271,7 +293,7 @@ def saved_by(callback: SamplerCheckpoint) -> Saved:
 
 def _splits(stock: Callable[[Any], bool], loader: Any) -> bool:
     """Whether Lightning is to add a DistributedSampler. Ours already give each rank its share."""
-    return sampler_of(loader) is None and stock(loader)
+    return not holds_sampler(loader) and stock(loader)
 
 
 def _samplers_in(loaders: Any) -> list[Sampler]:
@@ -281,5 +303,5 @@ def _samplers_in(loaders: Any) -> list[Sampler]:
 def _rewind(loaders: Any) -> None:
     """A training sampler goes on where it stopped, so that each validation would see other samples."""
     for sampler in _samplers_in(loaders):
-        if not cursor_of(sampler, planned=False).from_zero:
+        if not control_of(sampler, planned=False).from_zero:
             sampler.consumed_samples = 0

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from megasamplers._lightning_hook import sampler_of, small_parts
-from megasamplers.compat.assignable import has_own_loop
+from megasamplers._lightning_hook import holds_sampler, sampler_of, small_parts
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.integrations.lightning import SamplerCheckpoint, loop
 from megasamplers.integrations.lightning.loaders import resumable, training_loaders
 from megasamplers.integrations.lightning.run import Run
 from megasamplers.integrations.lightning.saved import Saved
 from megasamplers.integrations.lightning.setup import check_ranks, only_loader
+from megasamplers.sampling.sampler import fits, has_own_loop
 
 
 def add_to(trainer: Any, stage: str, checkpoint: dict[str, Any] | None) -> None:
@@ -34,7 +34,7 @@ class AutomaticSamplerCheckpoint(SamplerCheckpoint):
         super().setup(trainer, pl_module, stage)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._has_met:
+        if self._has_met or checkpoint["callbacks"].get(self.state_key):
             self._read(trainer, checkpoint)
         else:
             self._checkpoint = small_parts(checkpoint)
@@ -43,18 +43,27 @@ class AutomaticSamplerCheckpoint(SamplerCheckpoint):
         checkpoint, self._has_met, self._checkpoint = self._checkpoint, True, None
         if checkpoint is not None:
             self._read(trainer, checkpoint)
-            loop.load_epoch_again(trainer, checkpoint)
+        saved, sampler = self._saved, sampler_of(loader)
+        may_be_new = saved.epoch and (
+            not trainer.ckpt_path or (trainer.reload_dataloaders_every_n_epochs and not saved.epoch.loads)
+        )
+        if may_be_new and saved.sampler and not fits(sampler, saved.sampler):  # Another epoch or `fit` has other data.
+            saved.go_on_with(sampler)
         super()._meet(trainer, loader)
 
     def _resumable(self, trainer: Any, loader: Any) -> Any:
-        return resumable(loader, even_if_it_differs=has_own_loop(loader.batch_sampler) and bool(trainer.ckpt_path))
+        return resumable(loader, even_if_it_differs=has_own_loop(sampler_of(loader)) and bool(trainer.ckpt_path))
+
+    def _log(self, pl_module: Any, count: int) -> None:
+        """For checkpoints' names alone. The model may log under this name, which Lightning allows only once."""
+        loop.set_metrics(pl_module.trainer, {"consumed_samples": count})
 
     def _begin(self, trainer: Any) -> Run | None:
-        if all(sampler_of(loader) is None for loader in training_loaders(trainer)):
+        if not any(map(holds_sampler, training_loaders(trainer))):
             self._saved, self._checkpoint = Saved(), None
             return None
         try:
-            sampler = only_loader(trainer).batch_sampler
+            sampler = sampler_of(only_loader(trainer))
             loop.FitLoop(trainer)
         except SamplerConfigError as error:
             if trainer.ckpt_path and trainer.global_step:

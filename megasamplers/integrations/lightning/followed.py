@@ -10,13 +10,13 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from megasamplers._lightning_hook import sampler_of
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.integrations.lightning.loaders import passes_batches_on, training_loaders
 from megasamplers.integrations.lightning.run import Run
 from megasamplers.integrations.lightning.saved import AFTER_EPOCH, AFTER_STEP, Epoch, Place, Saved
-from megasamplers.sampling.cursor import Start
-from megasamplers.sampling.plan import Plan
-from megasamplers.sampling.sampler import cursor_of
+from megasamplers.sampling.plan import Plan, Start
+from megasamplers.sampling.sampler import control_of, fits
 from megasamplers.sampling.state import read_plan, write_state
 from megasamplers.sampling.steps import Steps
 
@@ -89,7 +89,7 @@ class FollowedRun(Run):
         return replace(super().saved(), epoch=replace(self._epoch))
 
     def _sampler_state(self) -> dict[str, Any]:
-        cursor = cursor_of(self.sampler)
+        cursor = control_of(self.sampler)
         plan = replace(cursor.plan_to_save, steps=self._steps_as_trained(cursor.plan))
         return write_state(plan, cursor.plan.steps.floor(self._position), self._position)
 
@@ -104,7 +104,7 @@ class FollowedRun(Run):
 
     def close(self) -> Saved:
         saved = super().close()
-        if cursor_of(self.sampler).step_start > self._position:  # Its workers have read ahead.
+        if control_of(self.sampler).step_start > self._position:  # Its workers have read ahead.
             self._seek(self._plan.steps.floor(self._position))
         return saved
 
@@ -115,7 +115,7 @@ class FollowedRun(Run):
         if loader is not self.loader:
             self._resumed = None
             self._reload(loader)
-        cursor = cursor_of(self.sampler)
+        cursor = control_of(self.sampler)
         if self._resumed and cursor.given is not None:  # The model's on_train_start may have moved the sampler.
             self._resumed.take_given(cursor.given, resumes=True)
         self._resumed = None
@@ -127,11 +127,15 @@ class FollowedRun(Run):
             self._seek(epoch.start)  # Workers have read ahead. But a subclass's own loop may keep no count at all.
 
     def _reload(self, loader: Any) -> None:
-        try:
-            self._change_loader(loader)
-        except StateMismatchError:  # Each epoch may have data of its own.
+        """The model may give the new sampler a count of its own, or other data."""
+        sampler = sampler_of(loader)
+        if sampler is self.sampler:
+            self.loader = loader
+        elif sampler is not None and (control_of(sampler).given or not fits(sampler, self._sampler_state())):
             self.loader, self._stages = loader, []
-            self._restart_at(cursor_of(self.sampler).given or 0)
+            self._restart_at(control_of(sampler).given or 0)
+        else:
+            self._change_loader(loader)
         self._in_place = False
 
     def _restart_at(self, position: int) -> None:
@@ -146,10 +150,10 @@ class FollowedRun(Run):
         if not (self._in_place or over):
             self._seek(start)
             self._loop.read_again(dropping=trained)
-        cursor_of(self.sampler).given, self._in_place = None, True
+        control_of(self.sampler).given, self._in_place = None, True
         self._reading_from, self._count_before = (start, epoch.loads - trained), -1 if over else start
         limit = self._batch_limit(plan)
-        left = math.inf if cursor_of(self.sampler).endless else plan.count_batches(start, plan.pass_stop(start))
+        left = math.inf if control_of(self.sampler).endless else plan.count_batches(start, plan.pass_stop(start))
         length = epoch.loads if over else max(min(limit, epoch.loads - trained + left), epoch.loads + 1)
         behind = 0 if self._loop.hands_out_iterator else epoch.loads - epoch.calls
         self._loop.set_counters(epoch.total_calls, epoch.calls, self._place.epoch_steps, epoch.loads, length)
@@ -163,7 +167,7 @@ class FollowedRun(Run):
         That cuts some passes short. It is put right unless the Trainer's steps are others than the sampler's.
         """
         limit, start = self._trainer.limit_train_batches, self._epoch.start
-        if cursor_of(self.sampler).endless:
+        if control_of(self.sampler).endless:
             return limit if isinstance(limit, int) else math.inf
         if start != self._began and not (self._epoch.steps_agree and limit >= 1):
             start = 0
@@ -197,7 +201,7 @@ class FollowedRun(Run):
         """The position after that many of the epoch's batches."""
         plan, (start, before) = self._plan, self._reading_from or (0, 0)
         position = plan.after_batches(start, loads - before, plan)
-        return position if cursor_of(self.sampler).endless else min(position, plan.pass_stop(start))
+        return position if control_of(self.sampler).endless else min(position, plan.pass_stop(start))
 
     def check_batch(self) -> None:
         self._catch_up()
@@ -219,6 +223,6 @@ class FollowedRun(Run):
 
     def _note_epoch(self) -> None:
         plan, start = self._plan, self._epoch.start
-        again = cursor_of(self.sampler).start is Start.UNFINISHED_PASS and self._position != plan.pass_stop(start)
+        again = control_of(self.sampler).start is Start.UNFINISHED_PASS and self._position != plan.pass_stop(start)
         self._restart_at(start if again else plan.steps.floor(self._position))
         self._reading_from = None

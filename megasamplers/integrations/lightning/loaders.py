@@ -7,10 +7,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from megasamplers.compat.assignable import has_own_loop
+from megasamplers._lightning_hook import sampler_of
 from megasamplers.datasets.identity import introduce
-from megasamplers.loading.loader import ResumableLoader, options_of
-from megasamplers.sampling.sampler import cursor_of
+from megasamplers.loading.loader import ResumableLoader
+from megasamplers.loading.options import options_of
+from megasamplers.sampling.sampler import control_of, has_own_loop
 
 
 def flattened(loaders: Any) -> list[Any]:
@@ -30,13 +31,13 @@ def resumable(loader: Any, even_if_it_differs: bool) -> Any:
     The two differ for padding, which some datasets spot by its index, for a dataset of another length than the sampler
     says, and for a subclass's own `__iter__`.
     """
-    sampler, dataset = loader.batch_sampler, loader.dataset
+    sampler, dataset = sampler_of(loader), loader.dataset
     if isinstance(loader, ResumableLoader):
         return loader
-    cursor = cursor_of(sampler)
+    cursor = control_of(sampler)
     alike = cursor.plan.epoch_end == "full" and not has_own_loop(sampler) and getattr(loader, "in_order", True)
     alike = alike and isinstance(dataset, Sized) and len(dataset) == sampler.total_samples
-    if type(loader) is not DataLoader or not (alike or even_if_it_differs):
+    if type(loader) is not DataLoader or loader.batch_sampler is None or not (alike or even_if_it_differs):
         introduce(sampler, dataset)
         return loader
     start, loader = cursor.start, ResumableLoader(dataset, sampler, **options_of(loader))

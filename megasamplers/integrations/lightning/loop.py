@@ -66,18 +66,10 @@ def accumulates(trainer: Any) -> bool:
     return trainer.lightning_module.automatic_optimization and not takes_iterator(trainer)
 
 
-def watch_deepspeed(trainer: Any, then: Callable[[Any], None]) -> Callable[[], Any]:
-    """Calls back with the training loader just before DeepSpeed copies the accumulation. The result ends that."""
-    strategy, source = trainer.strategy, _find(trainer, "fit_loop._data_source")
-    if strategy.handles_gradient_accumulation and (original := getattr(strategy, "_format_config", None)):
-
-        def format_config() -> None:
-            if source.is_defined():
-                then(source.dataloader())
-            original()
-
-        strategy._format_config = format_config
-    return functools.partial(vars(strategy).pop, "_format_config", None)
+def tell_deepspeed(trainer: Any, rows_in_batch: int) -> None:
+    """It would read `batch_sampler.batch_size`, but the rest of Lightning rebuilds a sampler that has one."""
+    if (config := trainer.strategy.config).get(key := "train_micro_batch_size_per_gpu") is None:
+        config[key] = rows_in_batch
 
 
 def check_shape(checkpoint: Mapping[str, Any]) -> None:
@@ -109,10 +101,9 @@ def take_over_checkpoint(checkpoint: Mapping[str, Any], epoch: int | None) -> li
     return taken
 
 
-def load_epoch_again(trainer: Any, checkpoint: Mapping[str, Any]) -> None:
-    """For a checkpoint that is taken over after the loop has read it."""
-    if progress := _saved_loop(checkpoint).get("epoch_progress"):
-        _find(trainer, "fit_loop.epoch_progress").load_state_dict(progress)
+def set_metrics(trainer: Any, metrics: Mapping[str, float]) -> None:
+    tensors = {name: torch.tensor(value, dtype=torch.float64) for name, value in metrics.items()}
+    trainer._logger_connector._callback_metrics.update(tensors)
 
 
 def calls_in(checkpoint: Mapping[str, Any]) -> int:
@@ -144,6 +135,8 @@ class FitLoop:
                 loop.on_iteration_done()
         _set(self._fit.epoch_progress.total, epoch)
         _set(self._fit.epoch_progress.current, epoch)
+        if every := self._trainer.reload_dataloaders_every_n_epochs:
+            self._fit._last_train_dl_reload_epoch = epoch - epoch % every
 
         def call(original: Callable[..., None], then: Callable[[], None], *args: Any) -> None:
             original(*args)
@@ -253,7 +246,3 @@ class FitLoop:
         # The public property may start a collective, which would hang a checkpoint that one rank saves as it fails.
         metrics = self._trainer._logger_connector._callback_metrics
         return {name: float(value) for name, value in metrics.items() if torch.is_tensor(value) and value.numel() == 1}
-
-    def restore_metrics(self, metrics: Mapping[str, float]) -> None:
-        tensors = {name: torch.tensor(value, dtype=torch.float64) for name, value in metrics.items()}
-        self._trainer._logger_connector._callback_metrics.update(tensors)

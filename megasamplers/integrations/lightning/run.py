@@ -8,10 +8,10 @@ from typing import Any
 
 from megasamplers._lightning_hook import sampler_of
 from megasamplers.errors import StateMismatchError
-from megasamplers.integrations.lightning.loop import FitLoop
-from megasamplers.integrations.lightning.saved import AFTER_EPOCH, AFTER_STEP, Place, Saved
+from megasamplers.integrations.lightning.loop import FitLoop, set_metrics
+from megasamplers.integrations.lightning.saved import AFTER_EPOCH, AFTER_STEP, Place, Saved, step_sizes
 from megasamplers.sampling.plan import Plan
-from megasamplers.sampling.sampler import Sampler, cursor_of
+from megasamplers.sampling.sampler import Sampler, control_of
 
 
 class Run(abc.ABC):
@@ -24,20 +24,20 @@ class Run(abc.ABC):
         self._trainer, self._loop, self._strict, self.loader = trainer, FitLoop(trainer), strict, loader
 
     def _take_over(self, saved: Saved) -> None:
-        self._began, self._given = saved.began, saved.given
+        self._began, self._given, self._first_step = saved.began, saved.given, self._trainer.global_step
         self._loop.take_over(self._place.epoch, self._before_epoch, self._after_batch)
         if self._place.owed:
-            self._loop.restore_metrics({**saved.metrics, "consumed_samples": self._position})
+            set_metrics(self._trainer, {**saved.metrics, "consumed_samples": self._position})
         if self._place.owed == ["epoch_schedulers"]:
             self._loop.finish_epoch()
 
     @property
     def sampler(self) -> Sampler:
-        return self.loader.batch_sampler
+        return sampler_of(self.loader)
 
     @property
     def _plan(self) -> Plan:
-        return cursor_of(self.sampler).plan
+        return control_of(self.sampler).plan
 
     @property
     def position(self) -> int:
@@ -47,12 +47,15 @@ class Run(abc.ABC):
 
     def saved(self) -> Saved:
         self._catch_up()
-        metrics = self._loop.metrics() if self._place.owed else {}
-        counts = [self._given, self.sampler.consumed_samples]
+        metrics, steps = self._loop.metrics(), self._trainer.global_step - self._first_step
+        # What a model may take its count from: its config, the sampler, its own log, or its steps since it started.
+        counts = [self._given, self.sampler.consumed_samples, int(metrics.get("consumed_samples", 0))]
+        counts += [self._given + steps * size for size in step_sizes(self._trainer, self._plan)]
+        metrics = metrics if self._place.owed else {}
         return Saved(self._sampler_state(), copy.deepcopy(self._place), metrics, self._began, counts)
 
     def _sampler_state(self) -> dict[str, Any]:
-        return cursor_of(self.sampler).state(self._position)
+        return control_of(self.sampler).state(self._position)
 
     def close(self) -> Saved:
         self._loop.hand_back()
@@ -94,11 +97,11 @@ class Run(abc.ABC):
         state = self.saved().sampler
         if state is None or sampler_of(loader) is None:
             raise StateMismatchError(f"train_dataloader() now gives a {type(loader).__name__} without our sampler.")
-        loader.batch_sampler.load_state_dict(state, self._strict)
+        sampler_of(loader).load_state_dict(state, self._strict)
         self.loader = loader
 
     def _seek(self, position: int) -> None:
-        self.sampler.load_state_dict(cursor_of(self.sampler).state(position))
+        self.sampler.load_state_dict(control_of(self.sampler).state(position))
 
     # In the order in which they are called
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -14,7 +14,8 @@ from megasamplers._lightning_hook import small_parts
 from megasamplers._values import choice, flag, listed, shown, whole
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.integrations.lightning.loop import calls_in, takes_iterator
-from megasamplers.sampling.sampler import Sampler, cursor_of
+from megasamplers.sampling.plan import Plan
+from megasamplers.sampling.sampler import Sampler, control_of
 from megasamplers.sampling.state import read_count
 
 # What Lightning does after an optimizer step, in order. A checkpoint can be saved before any of them.
@@ -76,12 +77,13 @@ class Saved:
     def position(self) -> int:
         return self.epoch.position if self.epoch else read_count(self.sampler) if self.sampler else self.count or 0
 
-    def take_given(self, given: int, resumes: bool) -> None:
+    def take_given(self, given: int, resumes: bool, sizes: Sequence[int] = ()) -> None:
         """Takes note of the model's own `consumed_samples`, or raises if that contradicts the checkpoint."""
         if not self.has_position:
             self.began, self.count = (0, given or None) if resumes else (given, None)
         elif given:
             known = [self.position, self.began, *(self.counts or ()), read_count(self.sampler) if self.sampler else 0]
+            known += [size * (self.place.steps if self.place else self.global_step) for size in sizes if self.sampler]
             # A model may read its count from a file's name, which Lightning's logs round to float32.
             same = given in known or float(np.float32(self.position)) == given or self.count == float(np.float32(given))
             left_in_config = self.sampler is not None and self.counts is None and given < self.position
@@ -92,6 +94,12 @@ class Saved:
                     "checkpoint."
                 )
         self.given = given or self.given
+
+    def go_on_with(self, sampler: Sampler) -> None:
+        """Keeps the Trainer's progress, and takes the position of a new sampler."""
+        self.sampler, self.began = sampler.state_dict(), control_of(sampler).step_start
+        self.epoch = Epoch(self.began, self.began, total_calls=self.epoch.total_calls if self.epoch else 0)
+        self.place = self.place and Place(self.place.steps, self.place.epoch + ("epoch_end" in self.place.owed))
 
     def move(self, trainer: Any, sampler: Sampler, strict: bool, step_size: int | None = None) -> None:
         """Moves the sampler to the checkpoint. `step_size` is the Trainer's, if that may not be the sampler's."""
@@ -109,22 +117,27 @@ class Saved:
 
     def _unrounded(self, count: int, sampler: Sampler, step_size: int | None) -> int:
         """Lightning logs in float32, so a count above 2^24 in a file's name is rounded. The step number restores it."""
-        if count <= 2**24 or cursor_of(sampler).plan.has_past:
+        if count <= 2**24 or control_of(sampler).plan.has_past:
             return count
         sampler.consumed_samples = 0  # Its steps must not count from the rounded number.
-        expected = cursor_of(sampler).plan.steps.after(self.global_step), self.global_step * (step_size or 0)
+        expected = control_of(sampler).plan.steps.after(self.global_step), self.global_step * (step_size or 0)
         return next((exact for exact in expected if float(np.float32(exact)) == count), count)
 
     def _check_layout(self, trainer: Any, sampler: Sampler) -> None:
         """A count can't show that the ranks have changed, but Lightning's count of each rank's batches can."""
-        layout, before = cursor_of(sampler).plan.layout, self.calls and sampler.consumed_samples / self.calls
+        layout, before = control_of(sampler).plan.layout, self.calls and sampler.consumed_samples / self.calls
         comparable = before and not (layout.whole_steps or takes_iterator(trainer))
-        if comparable and cursor_of(sampler).guesses_layout and not 0.8 < before / layout.round < 1.25:
+        if comparable and control_of(sampler).plan.guesses_layout and not 0.8 < before / layout.round < 1.25:
             raise StateMismatchError(
                 f"The checkpoint has only a count. Its ranks together loaded about {before:.0f} samples at a time, and "
                 f"today's load {layout.round}, so {type(sampler).__name__} would have another order.\nGive it "
                 "original_data_parallel_size and original_micro_batch_size: those that the run began with."
             )
+
+
+def step_sizes(trainer: Any, plan: Plan) -> list[int]:
+    """What a model may multiply its steps by. It then leaves short steps out of account, and means no skip by that."""
+    return [plan.steps.stages[-1][1], plan.layout.round * trainer.accumulate_grad_batches]
 
 
 def read_own(state: Any) -> Saved:
@@ -155,5 +168,7 @@ def read_older(checkpoint: Mapping[str, Any], loader_states: list[Any], path: An
     if not counts and (match := _COUNT_IN_NAME.search(os.path.basename(os.path.normpath(str(path))))):
         counts = {whole("consumed_samples in the checkpoint's name", match[1])}
     return Saved(
-        count=min(counts, default=None), global_step=checkpoint.get("global_step", 0), calls=calls_in(checkpoint)
+        count=min(counts, default=None) or None,  # Lightning puts 0 in a name for what was never logged.
+        global_step=checkpoint.get("global_step", 0),
+        calls=calls_in(checkpoint),
     )

@@ -12,7 +12,7 @@ from megasamplers.integrations.lightning.loop import accumulates
 from megasamplers.loading.loader import ResumableLoader
 from megasamplers.ranks import find_ranks
 from megasamplers.sampling.plan import Plan
-from megasamplers.sampling.sampler import Sampler, cursor_of
+from megasamplers.sampling.sampler import Sampler, control_of
 from megasamplers.sampling.token_budget import BudgetPlan
 
 
@@ -21,18 +21,20 @@ def epoch_lengths(trainer: Any, sampler: Sampler, start: int, epoch: int = 0) ->
 
     An epoch is the rest of a pass, or else `limit_train_batches` long wherever the passes end.
     """
-    plan = cursor_of(sampler).plan
+    plan = control_of(sampler).plan
     steps, loads = plan.steps, plan.batches_in_step()
     limit = trainer.limit_train_batches * (loads if trainer.fast_dev_run else 1)
     while True:
         first, last = steps.count(start), steps.count(plan.pass_stop(start))
         whole_pass = last - steps.count(plan.order.epoch_start(plan.pass_epoch(start)))
-        if isinstance(limit, float) and cursor_of(sampler, planned=False).endless:
+        if isinstance(limit, float) and control_of(sampler, planned=False).endless:
             yield None
             return
         if isinstance(limit, float) and limit < 1:
             length = max(int(whole_pass * limit), 1)
-        elif isinstance(limit, float) or (limit > whole_pass * loads and not cursor_of(sampler, planned=False).endless):
+        elif isinstance(limit, float) or (
+            limit > whole_pass * loads and not control_of(sampler, planned=False).endless
+        ):
             if epoch and _is_left_over(plan, start):  # It mustn't take the place of a whole epoch.
                 last = steps.count(plan.pass_stop(steps.after(last)))
             length = last - first if isinstance(limit, float) else min(last - first, limit // loads)
@@ -60,7 +62,7 @@ def derived_accumulation(trainer: Any, loader: Any) -> int:
     """What to put in place of `accumulate_grad_batches=1`. It is 1 if the user has set it, or the model accumulates."""
     if trainer.accumulate_grad_batches > 1 or sampler_of(loader) is None or not accumulates(trainer):
         return 1
-    return cursor_of(loader.batch_sampler).plan.batches_in_step()
+    return control_of(sampler_of(loader)).plan.batches_in_step()
 
 
 def only_loader(trainer: Any) -> Any:
@@ -69,9 +71,9 @@ def only_loader(trainer: Any) -> Any:
     if len(loaders) != 1 or (sampler := sampler_of(loaders[0])) is None:
         raise SamplerConfigError(
             f"train_dataloader() gave a {type(trainer.train_dataloader).__name__}, whose position can't be known.\n"
-            "Return one loader with one of our samplers. To mix datasets, give it a BlendedOrder."
+            "Return one loader, with one of our samplers as its batch_sampler. To mix datasets, give it a BlendedOrder."
         )
-    if cursor_of(sampler, planned=False).from_zero:
+    if control_of(sampler, planned=False).from_zero:
         raise SamplerConfigError(
             f"The training loader's {type(sampler).__name__} is for evaluation: it always starts at 0, so it can't "
             "resume.\nTrain with a PretrainingSampler."

@@ -13,9 +13,8 @@ from megasamplers.integrations.lightning.run import Run
 from megasamplers.integrations.lightning.saved import AFTER_STEP, Place, Saved
 from megasamplers.integrations.lightning.setup import accumulation_error, epoch_lengths, steerable_loader
 from megasamplers.integrations.seeding import seed_micro_batch
-from megasamplers.sampling.cursor import Start
-from megasamplers.sampling.plan import Plan
-from megasamplers.sampling.sampler import cursor_of
+from megasamplers.sampling.plan import Plan, Start
+from megasamplers.sampling.sampler import control_of
 
 
 class _Step(NamedTuple):
@@ -30,7 +29,7 @@ class _Step(NamedTuple):
 class SteeredRun(Run):
     def __init__(self, trainer: Any, saved: Saved, strict: bool, seed: int | None) -> None:
         super().__init__(trainer, steerable_loader(trainer), strict)
-        self._seed, sampler, cursor = seed, self.sampler, cursor_of(self.sampler)
+        self._seed, sampler, cursor = seed, self.sampler, control_of(self.sampler)
         if self._loop.has_prefetched and cursor.last_pass:
             self._seek(cursor.last_pass.start)
         saved.move(trainer, sampler, strict)
@@ -72,7 +71,7 @@ class SteeredRun(Run):
     def steps_left(self) -> int:
         """Until the Trainer's `max_epochs`, which must be set, with passes that end."""
         position, place, sampler = self.position, self._place, self.sampler
-        plan, epoch = cursor_of(sampler).plan, place.epoch + 1
+        plan, epoch = control_of(sampler).plan, place.epoch + 1
         left = 0 if "epoch_end" in place.owed else (self._epoch_length(plan) or 0) - place.epoch_steps
         later = epoch_lengths(self._trainer, sampler, plan.steps.after(plan.steps.count(position) + left), epoch)
         return left + sum(length or 0 for length in islice(later, max(self._trainer.max_epochs - epoch, 0)))
@@ -87,7 +86,7 @@ class SteeredRun(Run):
     def begin_epoch(self) -> None:
         if self._trainer.train_dataloader is not self.loader:
             self._change_loader(steerable_loader(self._trainer))
-        cursor_of(self.sampler).start = Start.LAST_STEP  # The next epoch goes on where a shortened one has stopped.
+        control_of(self.sampler).start = Start.LAST_STEP  # The next epoch goes on where a shortened one has stopped.
         self._begin_step()  # Early, for the progress bars.
 
     def _before_epoch(self) -> None:
@@ -103,7 +102,7 @@ class SteeredRun(Run):
         while True:
             for batch in self.loader:
                 if self._seed is not None:
-                    before, start = start, cursor_of(sampler).plan.steps.floor(sampler.consumed_samples - 1)
+                    before, start = start, control_of(sampler).plan.steps.floor(sampler.consumed_samples - 1)
                     number = number + 1 if start == before else 0
                     seed_micro_batch(self._seed, sampler, start, number)
                 yield batch

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import re
 from typing import Any
 
 from megasamplers._values import whole
@@ -15,7 +14,8 @@ from megasamplers.corpus.dataset import Corpus
 from megasamplers.datasets.ordered import OrderedDataset
 from megasamplers.errors import SamplerConfigError
 from megasamplers.integrations.megatron.refusals import LAUNCHER_KEYS
-from megasamplers.megatron_data.arguments import PARTS, data_paths, paths_and_weights
+from megasamplers.megatron_data.arguments import data_paths, paths_and_weights
+from megasamplers.megatron_data.split import PARTS, split_ranges
 from megasamplers.orders import SequentialOrder
 
 _MASKS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask")
@@ -75,10 +75,10 @@ def build_corpus(job: Job, settings: dict[str, Any], sizes: Any, tokenizer: Any)
     train.sampler_settings = {key: value for key, value in config.items() if key not in _ROW_KEYS}
 
     parts: list[Any] = [train]
-    shares = [float(share) for share in re.findall(r"[.0-9]+", str(config["split"] or ""))]
+    shares = split_ranges(config["split"] or 1)
     for place, part in enumerate(PARTS[1:], 1):
         paths = lists[part]
-        if not paths or (lists["train"] is paths and not any(shares[place : place + 1])):
+        if not paths or (lists["train"] is paths and part not in shares):
             parts.append(None)
         elif lists["train"] is paths:
             parts.append(_held_out(config | {"data_path": paths}, part, part, sizes[place], pad))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, overload
 
@@ -16,11 +15,11 @@ from megasamplers.megatron_data.calculator import (
     check_sizes,
     check_updated,
     live_calculator,
-    megatron_is_live,
     split_of,
 )
-from megasamplers.sampling.cursor import Pass
-from megasamplers.sampling.sampler import cursor_of
+from megasamplers.ranks import megatron_state
+from megasamplers.sampling.plan import Pass
+from megasamplers.sampling.sampler import control_of
 
 
 @overload
@@ -77,7 +76,7 @@ class ExternalIterator(Iterator[Any]):
         if not isinstance(loader, ResumableLoader):
             raise SamplerConfigError(f"loader={shown(loader)} must be a ResumableLoader. build_dataloader makes one.")
         self.loader, self._sampler = loader, loader.batch_sampler
-        self._cursor = cursor_of(self._sampler, planned=False)
+        self._cursor = control_of(self._sampler, planned=False)
         self._micro_batches = micro_batches(loader)
         self._pass: Pass | None = None
         self._step_start: int | None = None  # While a step has been handed out in part.
@@ -90,7 +89,7 @@ class ExternalIterator(Iterator[Any]):
 
     def __len__(self) -> int:
         """The micro-batches in one pass over the loader. Megatron's --full-validation asks."""
-        cursor = cursor_of(self._sampler)
+        cursor = control_of(self._sampler)
         this = cursor.running or cursor.next_pass()
         return (
             -(-(this.stop - this.start) // cursor.plan.layout.round)
@@ -106,7 +105,7 @@ class ExternalIterator(Iterator[Any]):
             self._catch_up()
         self._follow_loader()
         if self._step_start is None:
-            start = cursor_of(self._sampler).step_start
+            start = control_of(self._sampler).step_start
             self._check_step(start)
             self._step_start = start
         batch, _, ends_step = next(self._micro_batches)
@@ -116,7 +115,7 @@ class ExternalIterator(Iterator[Any]):
     def save_state(self) -> dict[str, Any]:
         """The loader's state at the last step that was handed out whole. It is the same on all ranks."""
         self._follow_loader()
-        return cursor_of(self._sampler).state(self._step_start)
+        return control_of(self._sampler).state(self._step_start)
 
     def restore_state(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Goes on from what `save_state` gave, or from the contents of any rank's file that Megatron wrote it to."""
@@ -132,7 +131,7 @@ class ExternalIterator(Iterator[Any]):
                 behind = args.consumed_valid_samples
         self._has_begun = True
         if behind and self._cursor.from_zero:  # It can't seek.
-            for _ in range(behind // cursor_of(self._sampler).plan.layout.round % len(self)):
+            for _ in range(behind // control_of(self._sampler).plan.layout.round % len(self)):
                 next(self)
         elif behind:
             self.loader.consumed_samples = behind
@@ -156,7 +155,7 @@ class ExternalIterator(Iterator[Any]):
         check_sizes(calculator, self._sampler, start, with_steps)
         if with_steps:
             check_updated(calculator, start)  # The schedule that is calling has already asked it how many to pull.
-        if cursor_of(self._sampler).plan.epoch_end == "short":
+        if control_of(self._sampler).plan.epoch_end == "short":
             raise SamplerConfigError(
                 "With drop_last=False an epoch ends in a short step, but Megatron pulls and counts whole ones.\n"
                 "Set drop_last=True or pad_samples_to_global_batch_size=True."
@@ -168,9 +167,8 @@ class ExternalIterator(Iterator[Any]):
 
 def _sliceable(batch: Any) -> Any:
     """Context parallelism cuts all of a batch along the sequence, so our values for whole rows get that axis."""
-    if not (isinstance(batch, dict) and megatron_is_live()):
+    if not (isinstance(batch, dict) and (state := megatron_state())):
         return batch
-    state = sys.modules["megatron.core.parallel_state"]
     tokens = next((batch[key] for key in ("loss_mask", "tokens", "input_ids", "labels") if key in batch), None)
     if state.get_context_parallel_world_size() > 1 and getattr(tokens, "ndim", 0) == 2:
         for key in ("is_padding", "dataset_id"):

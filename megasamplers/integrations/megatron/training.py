@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megasamplers.config import loader_options
 from megasamplers.config.megatron import Job, Record, read_record
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.integrations.megatron.corpus import JobCorpus
@@ -20,16 +19,16 @@ from megasamplers.integrations.megatron.refusals import LAUNCHER_KEYS, DataEnd, 
 from megasamplers.integrations.megatron.saved import Saved, live_sizes, reads_in_order, skipped_samples
 from megasamplers.integrations.megatron.takeover import stocks_blend
 from megasamplers.loading.loader import ResumableLoader
+from megasamplers.loading.options import options_in, options_of
 from megasamplers.megatron_data.calculator import check_sizes, global_calculator
 from megasamplers.megatron_data.edits import MegatronIdentity
 from megasamplers.megatron_data.spare import WithSpareRows, stand_ins
 from megasamplers.megatron_data.tables import describe, parts_of
-from megasamplers.sampling.sampler import cursor_of
+from megasamplers.sampling.sampler import control_of
 from megasamplers.sampling.schedule import BatchSchedule
 from megasamplers.sampling.state import write_state
 from megasamplers.sampling.steps import Steps
 
-_OPTIONS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "collate_fn", "worker_init_fn")
 _SAMPLERS = {  # Those whose order we have.
     "single": ("MegatronPretrainingSampler", "HybridCPMegatronPretrainingSampler"),
     "cyclic": ("MegatronPretrainingRandomSampler",),
@@ -72,7 +71,7 @@ class TrainingData(Iterator[Any]):
         self._check_rows(skipped)
         self._check_logits(skipped)
         how = self._resume(saved)
-        self._cursor, self._batches = cursor_of(self.loader.batch_sampler), self._for_ever()
+        self._cursor, self._batches = control_of(self.loader.batch_sampler), self._for_ever()
         self._check_calculator()
         if isinstance(dataset, WithSpareRows):
             dataset.stand_ins = stand_ins(self._cursor.plan.order, self._record.spare_rows)
@@ -140,8 +139,8 @@ class TrainingData(Iterator[Any]):
             raise unknown_version(f"its {self.job['dataloader_type']} loader has a {type(theirs).__name__} as sampler")
         settings = dataset.sampler_settings if isinstance(dataset, JobCorpus) else self.settings
         sampler = self.job.sampler(dataset, originals | settings, live_sizes(self.job), theirs.data_parallel_rank)
-        options = {name: getattr(self._stock, name) for name in _OPTIONS}
-        return ResumableLoader(dataset, sampler, **loader_options(options | self.settings))
+        options = options_of(self._stock, "generator")
+        return ResumableLoader(dataset, sampler, **options_in(options | self.settings))
 
     def _adopt(self, saved: Saved) -> Any:
         if self.settings:
@@ -162,7 +161,7 @@ class TrainingData(Iterator[Any]):
 
     def _resume(self, saved: Saved) -> str:
         position, done = self.job.position, self.job.iteration - self.job.first_iteration
-        if isinstance(identity := cursor_of(self.loader.batch_sampler).data, MegatronIdentity):
+        if isinstance(identity := control_of(self.loader.batch_sampler).data, MegatronIdentity):
             identity.may_pass_over = allows(self._keys, "unread_rows")
         try:
             if not position:
@@ -180,7 +179,7 @@ class TrainingData(Iterator[Any]):
             )
             self._go_to(position, done)
             self._record.unknown_steps = done
-        cursor = cursor_of(self.loader.batch_sampler)
+        cursor = control_of(self.loader.batch_sampler)
         if isinstance(cursor.data, MegatronIdentity) and cursor.plan.data and cursor.data.remixes(cursor.plan.data):
             self._record.unknown_steps = done
         if (again := self.loader.consumed_samples - position) > 0:
@@ -244,7 +243,7 @@ class TrainingData(Iterator[Any]):
         if not self.loader_is_built:
             return None
         position = consumed_train_samples - self._phase_start
-        return vars(replace(self._record, state=cursor_of(self.loader.batch_sampler).state(position)))
+        return vars(replace(self._record, state=control_of(self.loader.batch_sampler).state(position)))
 
     def __iter__(self) -> TrainingData:
         if self._workers_seed is None:

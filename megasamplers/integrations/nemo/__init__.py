@@ -27,9 +27,10 @@ from megasamplers.config.nemo import (
 from megasamplers.corpus.data_path import NoSuchPartError
 from megasamplers.corpus.dataset import Corpus
 from megasamplers.datasets.views import parts_of
-from megasamplers.errors import SamplerConfigError, StateMismatchError
+from megasamplers.errors import SamplerConfigError
 from megasamplers.loading.loader import ResumableLoader
 from megasamplers.rows.packed import PackedDataset
+from megasamplers.sampling.sampler import fits
 
 try:
     import nemo
@@ -130,9 +131,14 @@ class SamplerDataMixin(abc.ABC):
         """A run that release 0.2 began keeps its order, where the same config now gives another."""
         super().on_load_checkpoint(checkpoint)  # type: ignore[misc]
         state = checkpoint.get("callbacks", {}).get(STATE_KEY, {}).get("sampler")
-        if state and self._loader_as_released and self._train_dl is not None and not _fits(self._train_dl, state):
+        if (
+            state
+            and self._loader_as_released
+            and self._train_dl is not None
+            and not fits(self._train_dl.batch_sampler, state)
+        ):
             with contextlib.suppress(SamplerConfigError):
-                if _fits(loader := self._loader_as_released(), state):
+                if fits((loader := self._loader_as_released()).batch_sampler, state):
                     self._train_dl = loader
 
     def _with_data_node(self, config: Any, split: str) -> Any:
@@ -236,14 +242,6 @@ class SamplerDataMixin(abc.ABC):
 def _is_packed(dataset: Any) -> bool:
     sources = dataset.sources.values() if isinstance(dataset, Corpus) else [dataset]
     return any(isinstance(part, PackedDataset) for source in sources for part in parts_of(source))
-
-
-def _fits(loader: ResumableLoader, state: Mapping[str, Any]) -> bool:
-    try:
-        copy.copy(loader.batch_sampler).load_state_dict(state)
-    except StateMismatchError:
-        return False
-    return True
 
 
 def _corpus_loader(settings: dict[str, Any], split: str) -> ResumableLoader | None:

@@ -15,7 +15,8 @@ from megasamplers.integrations.lightning import SamplerCheckpoint, run_of, saved
 from megasamplers.integrations.lightning.loop import stop_splitting_by_rank
 from megasamplers.integrations.nemo.data_modules import KeptDataSampler, limit_in_whole_steps
 from megasamplers.loading.loader import ResumableLoader
-from megasamplers.sampling.sampler import Sampler, cursor_of
+from megasamplers.loading.options import options_of
+from megasamplers.sampling.sampler import Sampler, control_of
 
 try:
     from lightning.pytorch import LightningDataModule
@@ -27,7 +28,6 @@ except ImportError as error:
         'MegatronDataSampler needs NeMo 2 and Megatron Core. Install the extras: pip install ".[nemo,megatron]"'
     ) from error
 
-_OPTIONS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "collate_fn", "worker_init_fn")
 _MODES = {"sanity_check": "validation", "validate": "validation", "test": "test", "predict": "predict"}
 _NEMOS = inspect.signature(_NeMoDataSampler.__init__)
 _SAMPLER = inspect.Parameter("sampler", inspect.Parameter.KEYWORD_ONLY, default=None)
@@ -55,6 +55,7 @@ class MegatronDataSampler(_NeMoDataSampler, IOMixin):
     def __init__(self, *args: Any, sampler: Any = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.sampler = sampler
+        LightningDataModule.data_sampler = KeptDataSampler(_keeps)  # type: ignore[attr-defined]
         self._callback = SamplerCheckpoint()
         self._has_own_order = sampler is not None or "dataloader_type" in _NEMOS.bind(self, *args, **kwargs).arguments
 
@@ -78,7 +79,7 @@ class MegatronDataSampler(_NeMoDataSampler, IOMixin):
         stage = self.trainer.state.stage if hasattr(self, "trainer") else None
         mode = getattr(dataloader, "mode", None) or _MODES.get(stage.value if stage else "", "train")
         has_ours = isinstance(dataloader.batch_sampler, Sampler)
-        options = {name: getattr(dataloader, name) for name in _OPTIONS}
+        options = options_of(dataloader)
         if mode in ("test", "predict") and not (has_ours or hasattr(dataloader, "mode")) and not self._takes_steps:
             # NeMo's sampler would leave a rank with an empty batch, and the others waiting for it.
             config = {"micro_batch_size": self.micro_batch_size, "global_batch_size": self.global_batch_size}
@@ -97,7 +98,7 @@ class MegatronDataSampler(_NeMoDataSampler, IOMixin):
             loader = self._training_loader(dataloader.dataset, options, consumed_samples or self.init_consumed_samples)
         self._check_shape(loader.batch_sampler)
         if hasattr(self, "_given_limit"):
-            batches = cursor_of(loader.batch_sampler).plan.batches_in_step()
+            batches = control_of(loader.batch_sampler).plan.batches_in_step()
             self.trainer.limit_train_batches = limit_in_whole_steps(self.trainer, self._given_limit, batches)
         return loader
 
@@ -113,7 +114,7 @@ class MegatronDataSampler(_NeMoDataSampler, IOMixin):
 
     def _check_shape(self, sampler: Any) -> None:
         """NeMo hands these two settings to Megatron's schedule, whatever the batches are like."""
-        whole_steps = cursor_of(sampler).plan.layout.whole_steps
+        whole_steps = control_of(sampler).plan.layout.whole_steps
         if sampler.micro_batch_size != self.micro_batch_size or whole_steps != self._takes_steps:
             raise SamplerConfigError(
                 f"The data sampler has micro_batch_size={self.micro_batch_size} and dataloader_type="
@@ -129,14 +130,14 @@ class MegatronDataSampler(_NeMoDataSampler, IOMixin):
             return state["consumed_samples"] if state else super().compute_consumed_samples(steps_since_resume)
         # NeMo asks both inside a step, for the count at its end, and when it saves. Validation is not a step ahead.
         ahead = self.trainer.training and steps_since_resume + self.init_global_step > self.trainer.global_step
-        steps = cursor_of(run.loader.batch_sampler).plan.steps
+        steps = control_of(run.loader.batch_sampler).plan.steps
         return steps.after(steps.count(run.position) + ahead)
 
     def on_megatron_step_start(self, step: Any) -> Any:
         if (run := run_of(self._callback)) and self.trainer.training:
             # NeMo leaves Megatron's calculator behind in the first step, which matters under a ramp-up.
             update_num_microbatches(run.position, consistency_check=False)
-            size = cursor_of(run.loader.batch_sampler).plan.steps.size_at(run.position)
+            size = control_of(run.loader.batch_sampler).plan.steps.size_at(run.position)
             if size != self.current_global_batch_size:
                 raise SamplerConfigError(
                     f"At consumed_samples={run.position} the sampler has global_batch_size={size}, but Megatron's "
@@ -166,5 +167,4 @@ def _both_arguments(_: Any, init_fn: Any, **kwargs: Any) -> dict[str, Any]:
     return {"strict": True, "micro_batch_seed": None} | kwargs
 
 
-LightningDataModule.data_sampler = KeptDataSampler(_keeps)  # type: ignore[attr-defined]
 track_io(SamplerCheckpoint).io_transform_args = _both_arguments  # Or else it is pickled, and NeMo won't load that.

@@ -21,9 +21,8 @@ from megasamplers.integrations.transformers.edges import check_edges
 from megasamplers.integrations.transformers.loaders import place_of
 from megasamplers.integrations.transformers.rows import TokenCollator, flat, for_the_model, reshaped
 from megasamplers.loading.loader import ResumableLoader
-from megasamplers.sampling.sampler import cursor_of
-
-_OPTIONS = ("num_workers", "pin_memory", "prefetch_factor", "multiprocessing_context", "worker_init_fn")
+from megasamplers.loading.options import options_of
+from megasamplers.sampling.sampler import control_of
 
 
 class RealRows:
@@ -33,7 +32,7 @@ class RealRows:
 
     def __init__(self, trainer: Any, loader: ResumableLoader) -> None:
         sampler = loader.batch_sampler
-        if not cursor_of(sampler).from_zero:
+        if not control_of(sampler).from_zero:
             raise SamplerConfigError(
                 f"The evaluation loader's {type(sampler).__name__} is for training: it would go on where it stopped, "
                 "and leave out a last short batch.\nUse name=evaluation."
@@ -54,7 +53,7 @@ class RealRows:
 
     def __iter__(self) -> Iterator[Any]:
         accelerator = self._trainer.accelerator
-        options: dict[str, Any] = {name: getattr(self._loader, name) for name in _OPTIONS}
+        options = options_of(self._loader, "collate_fn", "generator", "persistent_workers")
         options["collate_fn"] = self._collate
         # A rank with nothing left still joins the others' collectives. A generator keeps torch off the global one.
         indices = [batch or [0] for batch in self._batches]

@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import IterableDataset, default_collate
 from transformers import Trainer
 
-from megasamplers.config import build_dataloader, loader_options
+from megasamplers.config import build_dataloader
 from megasamplers.config.keys import NAMES, Kind
 from megasamplers.config.samplers import keys_of, name_in, sampler_from
 from megasamplers.config.settings import flat_settings, without_group_defaults
@@ -19,13 +19,13 @@ from megasamplers.integrations.accelerate import data_parallel_place
 from megasamplers.integrations.transformers.edges import takes
 from megasamplers.integrations.transformers.rows import TokenCollator, holds_documents, sources_of
 from megasamplers.loading.loader import ResumableLoader
+from megasamplers.loading.options import WORKER_OPTIONS, options_in
 from megasamplers.orders import SequentialOrder
 from megasamplers.rows.chunked import ChunkedDataset
 from megasamplers.rows.packed import PackedDataset
-from megasamplers.sampling.sampler import cursor_of
+from megasamplers.sampling.sampler import control_of
 from megasamplers.sampling.samplers import PretrainingSampler
 
-_WORKER_KEYS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "multiprocessing_context")
 # The sequential strategy trains on every sample. NVIDIA's sampler of that name leaves out the same ones in every epoch.
 _IN_ORDER = Kind(
     PretrainingSampler,
@@ -125,14 +125,14 @@ def _loader(
     given = settings.get("collate_fn")
     if given is None and trainer.data_collator is not trainer._default_collator:
         given = trainer.data_collator
-    defaults = {key: getattr(trainer.args, f"dataloader_{key}", None) for key in _WORKER_KEYS}
+    defaults = {key: getattr(trainer.args, f"dataloader_{key}", None) for key in WORKER_OPTIONS}
     rank, size = place_of(trainer)
     defaults |= {"collate_fn": given, "data_parallel_rank": rank, "data_parallel_size": size}
     settings = defaults | settings
     if kind is None:
         loader = build_dataloader(dataset, settings)
     else:
-        loader = ResumableLoader(dataset, sampler_from(settings, dataset, kind), **loader_options(settings))
+        loader = ResumableLoader(dataset, sampler_from(settings, dataset, kind), **options_in(settings))
     loader.collate_fn = _collator(trainer, loader, given, description)  # A config may have made the dataset.
     return loader
 
@@ -172,4 +172,4 @@ def _flattens(trainer: Any, loader: ResumableLoader) -> str | None:
         return None
     if getattr(getattr(model, "config", None), "_attn_implementation", None) not in ("eager", "sdpa", None):
         return "always"
-    return None if cursor_of(loader.batch_sampler).from_zero or trainer.args.n_gpu > 1 else "cheap"
+    return None if control_of(loader.batch_sampler).from_zero or trainer.args.n_gpu > 1 else "cheap"

@@ -20,7 +20,7 @@ from megasamplers.integrations.transformers.edges import check_edges
 from megasamplers.integrations.transformers.loaders import place_of
 from megasamplers.integrations.transformers.rows import for_the_model
 from megasamplers.loading.loader import ResumableLoader
-from megasamplers.sampling.sampler import cursor_of
+from megasamplers.sampling.sampler import control_of
 
 STATE_FILE = "sampler_state.json"
 UNKNOWN_LOOP = (
@@ -70,7 +70,7 @@ class Run(TrainerCallback):
     """One call of `train`. The Trainer holds it both as its training loader and as its first callback."""
 
     def __init__(self, trainer: Any, loader: Any, seed: int | None) -> None:
-        if not isinstance(loader, ResumableLoader) or cursor_of(loader.batch_sampler).from_zero:
+        if not isinstance(loader, ResumableLoader) or control_of(loader.batch_sampler).from_zero:
             raise SamplerConfigError(
                 f"get_train_dataloader() gave a {type(loader).__name__} that SamplerTrainerMixin can't resume.\n"
                 "Return a ResumableLoader with a training sampler, or remove the override."
@@ -84,7 +84,7 @@ class Run(TrainerCallback):
 
     @property
     def _plan(self) -> Any:
-        return cursor_of(self._loader.batch_sampler).plan
+        return control_of(self._loader.batch_sampler).plan
 
     def begin_at(self, checkpoint: Any, strict: bool) -> None:
         """Moves the loader to the checkpoint, if there is one, and counts what is left of the run."""
@@ -92,7 +92,7 @@ class Run(TrainerCallback):
         if checkpoint is not None:
             done = TrainerState.load_from_json(str(Path(checkpoint, "trainer_state.json"))).global_step
             self._load(Path(checkpoint, STATE_FILE), done, strict)
-        self._position, self._stop = cursor_of(loader.batch_sampler).step_start, loader.consumed_samples
+        self._position, self._stop = control_of(loader.batch_sampler).step_start, loader.consumed_samples
         steps = self._plan.steps
         ahead = steps.count(self._position) - done  # Not 0 if the run began with consumed_samples.
         if args.max_steps <= 0 and not self._plan.has_epochs:
@@ -131,7 +131,7 @@ class Run(TrainerCallback):
     def save(self, folder: Path) -> None:
         """Saves the position of the last optimizer step. On a signal, the Trainer saves in the middle of the next."""
         folder.mkdir(parents=True, exist_ok=True)
-        state = cursor_of(self._loader.batch_sampler).state(self._position)
+        state = control_of(self._loader.batch_sampler).state(self._position)
         (folder / STATE_FILE).write_text(json.dumps(state), encoding="utf-8")
 
     # As the training loader

@@ -2,18 +2,33 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from typing import Any
 
-from megasamplers.errors import SamplerConfigError
-from megasamplers.sampling.cursor import Pass
+from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.sampling.dealer import Batch
-from megasamplers.sampling.plan import Plan
+from megasamplers.sampling.plan import Pass, Plan
 
 
-def batches_from_own_loop(
-    scout_at: Callable[[int], Any], plan: Plan, this: Pass, planned: Iterator[Batch]
-) -> Iterator[Batch]:
+def check(sampler: object, ours: Callable[..., Any], plan: Plan, has_skips: bool) -> None:
+    """A loop that never names another `__iter__` can't be calling `ours`, and so knows nothing of the plan."""
+    if not (has_skips or plan.layouts[1:]):
+        return
+    loops = (vars(cls)["__iter__"] for cls in type(sampler).__mro__ if "__iter__" in vars(cls))
+    if any(
+        "__iter__" not in inspect.unwrap(own).__code__.co_names for own in takewhile(lambda f: f is not ours, loops)
+    ):
+        kind, unknown = (SamplerConfigError, "skips") if has_skips else (StateMismatchError, "the run's earlier ranks")
+        raise kind(
+            f"{type(sampler).__name__} has an __iter__ of its own, which knows nothing of {unknown}, and may repeat "
+            "and miss samples.\nHave it take its indices from super().__iter__(). If it has no skips, and its order "
+            "doesn't depend on the ranks, you may resume from consumed_samples alone."
+        )
+
+
+def batches(scout_at: Callable[[int], Any], plan: Plan, this: Pass, planned: Iterator[Batch]) -> Iterator[Batch]:
     """The loop decides the indices, and each of its batches stands for one of `planned`.
 
     It runs on a copy of the sampler, which may or may not keep its count.

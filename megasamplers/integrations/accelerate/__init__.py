@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Generator, Iterator
 from dataclasses import replace
 from functools import partial
@@ -10,13 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from megasamplers._adapters import frame_of
 from megasamplers._values import shown
 from megasamplers.errors import SamplerConfigError
-from megasamplers.loading.frameworks import caller_in, rows_in_batch
 from megasamplers.loading.global_batch import GlobalBatch
 from megasamplers.loading.loader import ResumableLoader
 from megasamplers.ranks import find_ranks, mesh_finders
-from megasamplers.sampling.sampler import cursor_of
+from megasamplers.sampling.sampler import control_of
 
 try:
     from accelerate import Accelerator, PartialState
@@ -53,13 +54,13 @@ def prepare(accelerator: Accelerator, loader: ResumableLoader) -> ResumableLoade
     loader = loader.source if isinstance(loader, _PreparedLoader) else loader
     sampler = loader.batch_sampler
     check_ranks(sampler, *data_parallel_place(accelerator))
-    cursor = cursor_of(sampler)
+    cursor = control_of(sampler)
     if cursor.plan.epoch_end == "padded":
         accelerator.gather_for_metrics = partial(_gather_real_rows, accelerator)
     # An evaluation has no position to save, and a resumed run may well have other evaluation sets.
     if not cursor.from_zero and not any(known is loader for known in accelerator._custom_objects):
         accelerator.register_for_checkpointing(loader)
-        _tell_deepspeed(accelerator, rows_in_batch(sampler))
+        _tell_deepspeed(accelerator, control_of(sampler).plan.rows_in_batch)
     vars(loader)["_is_accelerate_prepared"] = True  # accelerator.prepare passes over what has this mark.
     return _PreparedLoader(accelerator, loader)
 
@@ -68,14 +69,14 @@ class _PreparedLoader(ResumableLoader):
     """A view of a loader. They share the sampler, and so the position."""
 
     def __init__(self, accelerator: Accelerator, source: ResumableLoader) -> None:
-        vars(self).update(vars(source), batch_size=rows_in_batch(source.batch_sampler))
+        vars(self).update(vars(source), batch_size=control_of(source.batch_sampler).plan.rows_in_batch)
         self._accelerator, self.source = accelerator, source
         self.end_of_dataloader, self.remainder = False, 0  # Accelerate reads these. 0 has it drop no rows by itself.
         self.in_padded_step = False
 
     @property
     def sampler(self) -> Any:  # type: ignore[override]
-        if caller_in("accelerate.data_loader", "skip_first_batches", within=1):
+        if frame_of(sys._getframe(1), "accelerate.data_loader", "skip_first_batches", within=1):
             raise SamplerConfigError(
                 "skip_first_batches would skip samples that were never trained on: load_state has already put this "
                 "loader in its place.\nRemove that call. To seek by hand, assign loader.consumed_samples."
@@ -84,8 +85,8 @@ class _PreparedLoader(ResumableLoader):
 
     def __iter__(self) -> Generator[Any, None, None]:  # type: ignore[override]
         sampler, gradient_state = self.batch_sampler, self._accelerator.gradient_state
-        start = cursor_of(sampler).step_start
-        end = cursor_of(sampler).next_pass().stop
+        start = control_of(sampler).step_start
+        end = control_of(sampler).next_pass().stop
         self._before_batch(start)
         self.end_of_dataloader = False
         gradient_state._add_dataloader(self)
@@ -93,7 +94,7 @@ class _PreparedLoader(ResumableLoader):
             for batch in self.source:
                 stop, self.is_padding = self.consumed_samples, self.source.is_padding
                 self.end_of_dataloader = stop == end
-                plan = cursor_of(sampler).plan  # Padding lies in a pass's last step, but in any of its batches.
+                plan = control_of(sampler).plan  # Padding lies in a pass's last step, but in any of its batches.
                 self.in_padded_step = plan.epoch_end == "padded" and plan.steps.ceil(stop) == end
                 yield self._on_device(batch)
                 if not self.end_of_dataloader:
@@ -109,7 +110,7 @@ class _PreparedLoader(ResumableLoader):
         return replace(step, micro_batches=[self._on_device(batch) for batch in step])
 
     def _before_batch(self, start: int) -> None:
-        plan = cursor_of(self.batch_sampler).plan
+        plan = control_of(self.batch_sampler).plan
         if not self._sets_steps() or plan.layout.whole_steps or plan.steps.floor(start) != start:
             return
         accumulation, needed = self._accelerator.gradient_accumulation_steps, plan.batches_in_step(start)
@@ -127,7 +128,7 @@ class _PreparedLoader(ResumableLoader):
             self._accelerator.step = 0
 
     def _sets_steps(self) -> bool:
-        cursor = cursor_of(self.batch_sampler)
+        cursor = control_of(self.batch_sampler)
         return not cursor.from_zero and cursor.plan.steps_given
 
     def _on_device(self, batch: Any) -> Any:
