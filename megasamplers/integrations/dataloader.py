@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from types import FrameType
 from typing import Any
 
 from megasamplers._adapters import frame_of
+from megasamplers.integrations.torchdata import stateful_pass
 from megasamplers.sampling.cursor import Cursor
 from megasamplers.sampling.plan import Pass
 from megasamplers.sampling.sampler import Sampler, cursor_of
 
 
-def counting_arrivals(caller: FrameType, sampler: Sampler, batches: Iterator[Any]) -> Iterator[Any]:
+def counting_arrivals(caller: FrameType, sampler: Sampler, batches: Generator[Any, None, None]) -> Iterator[Any]:
     """Keeps the sampler's count at what the loader has delivered."""
-    frame = frame_of(caller, "torch.utils.data.dataloader", "_reset", within=1)
-    reader = frame and frame.f_locals["self"]
+    reader = caller.f_locals.get("self")
+    if type(reader).__module__.startswith("torchdata."):  # It takes the sampler's state as it reads ahead.
+        return stateful_pass(caller, sampler, batches)
+    if not frame_of(caller, "torch.utils.data.dataloader", "_reset", within=1):
+        return batches
     ahead = (getattr(reader, "_prefetch_factor", 0) or 0) * getattr(reader, "_num_workers", 0)
     return _ReadAhead(cursor_of(sampler, planned=False), batches, ahead) if ahead else batches
 

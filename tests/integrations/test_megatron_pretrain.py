@@ -156,7 +156,7 @@ def test_a_corpus_goes_on_with_other_weights_sources_length_and_ranks_and_repeat
     edits = [
         (until(6), 2, ""),
         (f"--data-path 1 web 3 code --train-iters 28 {until(12)} {INTERLEAVED}", 2, ""),
-        (f"--data-path 2 math 1 web --train-iters 24 {until(24)}", 1, "skip_steps=14"),
+        (f"--data-path 2 math 1 web --train-iters 24 {until(24)}", 1, ""),
     ]
     run = f"{RUN} --ckpt-format torch_dist --num-layers 4 --no-load-optim --eod-mask-loss"
     jobs = [server.pretrain(f"{run} {edit}", ranks, keys=f"name=corpus {keys}") for edit, ranks, keys in edits]
