@@ -13,14 +13,13 @@ from megasamplers.errors import SamplerConfigError
 from megasamplers.sampling.attributes import derived
 from megasamplers.sampling.plan import Pass, Plan, Start
 from megasamplers.sampling.sampler import Sampler, has_own_loop
-from megasamplers.sampling.schedule import as_schedule, ramped
+from megasamplers.sampling.schedule import ramped
 from megasamplers.sampling.settings import ORIGINALS, Original, Settings
 from megasamplers.sampling.skips import Skips
 
 EXTRAS = (*ORIGINALS, "group", "skip_steps", "skip_samples")  # Keywords that every drop-in takes beyond NVIDIA's.
-_OF_THE_ORDER = ("seed", "data_sharding", "shuffle")
+_OF_THE_ORDER = ("seed", "data_sharding", "shuffle", "pad_samples_to_global_batch_size")
 _OF_THE_EPOCH = ("drop_last", "pad_samples_to_global_batch_size")
-_SIZES = ("total_samples", "micro_batch_size", "global_batch_size")
 
 
 class DropIn(Sampler):
@@ -46,20 +45,12 @@ class DropIn(Sampler):
         super().__setattr__(name, value)
         if name in _OF_THE_ORDER:
             self._reorder(**{name: value})
-        elif name in _OF_THE_EPOCH:
+        if name in _OF_THE_EPOCH:
             unless_dropped = "padded" if self.pad_samples_to_global_batch_size else "short"
             self._edit(epoch_end="full" if self.drop_last else unless_dropped)
-        elif name in _SIZES:
-            vars(self)[name] = value
 
     def _reorder(self, **changes: Any) -> None:
         self._edit(ordering=replace(cast(orderings.Nvidia, self._settings.ordering), **changes))
-
-    def _begin_at(self, *arguments: Any, **keywords: Any) -> None:
-        super()._begin_at(*arguments, **keywords)
-        # Lightning copies a sampler's __dict__, so these and the sizes stay in it, although properties answer for them.
-        names = "consumed_samples", "data_parallel_rank", "data_parallel_size"
-        vars(self).update(zip(names, (self._cursor.count, *self._ranks[:2]), strict=True))
 
     def _configure(
         self,
@@ -94,9 +85,6 @@ class DropIn(Sampler):
         self._edit(original=Original.checked(*map(extras.get, ORIGINALS)), skips=skips)
         self._start(consumed_samples, rank, size, extras.get("group"))
         cursor = self._cursor
-        vars(self)["global_batch_size"] = step_size and (
-            self._size_after_ramp or as_schedule(step_size).size_at(cursor.count)
-        )
         if cursor.plan and not cursor.from_zero and cursor.plan.ever_starves_a_rank(cursor.count):
             warnings.warn(
                 f"With drop_last=False, the last batch of total_samples={self.total_samples} leaves some rank an empty "

@@ -25,6 +25,7 @@ class Nvidia(Ordering):
     seed: int = 0
     data_sharding: bool = True
     shuffle: bool = True
+    pad_samples_to_global_batch_size: bool = False
     ramps_up: bool = False  # Whether the schedule came from `rampup_batch_size`.
 
     @property
@@ -111,7 +112,7 @@ class Shuffled(Nvidia):
     """NeMo's shuffle: a bucket for each rank, or without `data_sharding` one permutation."""
 
     def order(self, at: Situation) -> Order:
-        if at.settings.epoch_end == "padded" or (at.settings.epoch_end == "short" and at.layout.round > 1):
+        if self.pad_samples_to_global_batch_size or (at.settings.epoch_end == "short" and at.layout.round > 1):
             raise SamplerConfigError(
                 f"{self.name} can't pad, and takes drop_last=False only when micro_batch_size x data_parallel_size is "
                 f"1 (it is {at.layout.round}).\nSet drop_last=True and pad_samples_to_global_batch_size=False, or use "

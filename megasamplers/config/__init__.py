@@ -11,12 +11,14 @@ from megasamplers.loading.options import options_in
 from megasamplers.ranks import megatron_state
 
 if TYPE_CHECKING:
+    from megasamplers.datasets.protocols import Indexed
     from megasamplers.loading.loader import ResumableLoader
+    from megasamplers.sampling.sampler import Sampler
 
 __all__ = ["build_dataloader", "build_sampler"]
 
 
-def build_sampler(config: Any, total_samples: Any, **overrides: Any) -> Any:
+def build_sampler(config: Any, total_samples: Any, **overrides: Any) -> Sampler:
     """The sampler that `config` names.
 
     Args:
@@ -35,7 +37,7 @@ def build_sampler(config: Any, total_samples: Any, **overrides: Any) -> Any:
     return sampler_from(flat_settings(config, overrides), total_samples)
 
 
-def build_dataloader(dataset: Any, config: Any, **overrides: Any) -> ResumableLoader:
+def build_dataloader(dataset: Indexed | None, config: Any, **overrides: Any) -> ResumableLoader:
     """A ResumableLoader over `dataset`, with the sampler and the DataLoader options that `config` gives.
 
     Args:
@@ -68,4 +70,4 @@ def build_dataloader(dataset: Any, config: Any, **overrides: Any) -> ResumableLo
     if not hasattr(dataset, "__getitem__") and not (dataset is None and name_in(settings) == "corpus"):
         raise SamplerConfigError(f"The dataset is a {type(dataset).__name__}, which can't be indexed.")
     sampler = sampler_from(settings, dataset)
-    return ResumableLoader(getattr(sampler, "corpus", dataset), sampler, **options)
+    return ResumableLoader(vars(sampler).get("corpus", dataset), sampler, **options)

@@ -14,6 +14,7 @@ from megasamplers.config.lengths import read_lengths
 from megasamplers.corpus.config import corpus_in
 from megasamplers.datasets.identity import introduce
 from megasamplers.errors import SamplerConfigError
+from megasamplers.sampling.sampler import Sampler
 from megasamplers.sampling.schedule import BatchSchedule, ramped
 
 _DATALOADER_TYPES = {"single": "sequential", "cyclic": "random", "batch": "batch"}
@@ -21,7 +22,7 @@ _SCHEDULE_KEYS = ("rampup_batch_size", "step_batch_size_schedule", "seq_length")
 _LOOKED_UP = ("data_parallel_rank", "data_parallel_size", "dataset")  # NVIDIA's constructors need an explicit None.
 
 
-def sampler_from(settings: dict[str, Any], data: Any, kind: Kind | None = None) -> Any:
+def sampler_from(settings: dict[str, Any], data: Any, kind: Kind | None = None) -> Sampler:
     """`data` is the dataset, or only its size. `kind` takes the place of the one that the settings name."""
     name = name_in(settings)
     kind = kind or NAMES[name]

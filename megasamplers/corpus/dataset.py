@@ -19,7 +19,8 @@ from torch.utils.data import Dataset
 from megasamplers._values import checked_index, choice, number, shown, suggestion, whole
 from megasamplers.corpus.data_path import Entry, part_named, read_entries
 from megasamplers.corpus.order import Source
-from megasamplers.datasets.identity import check_epochs_are_kept, identity_of, knows_epochs
+from megasamplers.datasets.identity import check_epochs_are_kept, identity_of
+from megasamplers.datasets.protocols import knows_epochs
 from megasamplers.documents.indexed import IndexedDocuments, prefix_of
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders.base import groups

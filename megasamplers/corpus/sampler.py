@@ -83,7 +83,7 @@ class Mixed(Ordering):
 class CorpusSampler(PretrainingSampler):
     """Trains on a corpus whose mix may change, at a restart or through `reweight`."""
 
-    _resumed = False
+    _has_new_skips = False
 
     def __init__(self, corpus: Corpus, mix_of: Callable[[Corpus], MixSettings], **options: Any) -> None:
         self.corpus, self._mix_of, mix = corpus, mix_of, mix_of(corpus)
@@ -107,7 +107,7 @@ class CorpusSampler(PretrainingSampler):
         order = reweighted(_mix_in(plan), cut.reached(position), step, new)
         if step >= next_step:
             amended = replace(plan, order=order.skipping(cut.ranges), has_past=True)
-            if self._resumed:  # A skip is then for rows that the run had under the saved weights.
+            if self._has_new_skips:  # Those are for rows that the run has had, under the saved weights.
                 as_skipping(amended.order).continuing(plan.order, position)
             cursor.amend(self._mixed.with_limits(amended), position)
         elif order != cut.order:  # A script that is run again from a later checkpoint asks for what has happened.
@@ -121,12 +121,15 @@ class CorpusSampler(PretrainingSampler):
         super()._begin_at(*arguments, **keywords)
 
     def _load(self, count: int, past: Plan | None) -> None:
-        saved = past and as_skipping(past.order).order
+        saved_order = (past or self._planned().plan).order
+        saved = past and as_skipping(saved_order).order
         with all_or_nothing(self, self.corpus):
             if isinstance(saved, CorpusOrder) and self.corpus.use_rows_as_saved(saved.sources):
                 self._remix(mix=(mix := self._mix_of(self.corpus)), fresh=mix.order())
             super()._load(count, past)
-        self._resumed = True
+        self._has_new_skips = (
+            bool(past) and as_skipping(saved_order).ranges != as_skipping(self._cursor.plan.order).ranges
+        )
         if past and not self._ranks.rank:
             plan, reached = self._cursor.plan, as_skipping(past.order).reached(count)
             if edits := "; ".join(describe_edit(_mix_in(past), _mix_in(plan), reached)):

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from megasamplers._values import all_or_nothing, differences
+from megasamplers.datasets.protocols import knows_epochs
 from megasamplers.datasets.views import Views, parts_of
-from megasamplers.datasets.views import knows_epochs as knows_epochs
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.megatron_data.edits import megatron_identity
 from megasamplers.sampling.plan import Plan

@@ -9,7 +9,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from megasamplers._values import checked_index, shown, whole
-from megasamplers.datasets.identity import knows_epochs
+from megasamplers.datasets.protocols import knows_epochs
 from megasamplers.datasets.seeded import Fetch, fetching
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import Order

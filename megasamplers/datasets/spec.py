@@ -85,7 +85,11 @@ def parse_spec(name: str, spec: Any) -> tuple[Any, int]:
     """The spec with a Leaf in place of each tensor's description, and the bytes in one sample."""
     leaves: list[Leaf] = []
     tree = _node(name, load_tree(name, spec), leaves, depth=1)
-    nbytes = sum(leaf.nbytes for leaf in leaves)
+    if (nbytes := sum(leaf.nbytes for leaf in leaves)) > 2**34:
+        largest = max(leaves, key=lambda leaf: leaf.nbytes).path
+        raise SamplerConfigError(
+            f"One sample of {name} needs {nbytes / 2**30:,.1f} GiB, and the limit is 16. Shrink {largest}."
+        )
     for leaf in leaves:
         try:  # Only torch knows which values and dtypes each function takes. It skips checks for a single element.
             leaf.make(0, **({"size": (2,)} if "size" in leaf.args else {}))

@@ -13,6 +13,7 @@ from itertools import islice
 from typing import Any
 
 from megasamplers._values import MAX_DEPTH, differences
+from megasamplers.datasets.protocols import knows_epochs
 from megasamplers.errors import StateMismatchError
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.protocols import Identity
@@ -111,11 +112,6 @@ def _views_in(dataset: Any) -> Iterator[Any]:
         has_fingerprint = part is not dataset and knows_epochs(part) and getattr(part, "fingerprint", None) is not None
         if has_fingerprint or _is_a(part, "datasets", "Dataset") or _is_a(part, "torch.utils.data", "Subset"):
             yield part
-
-
-def knows_epochs(dataset: Any) -> bool:
-    """Asks the class: a wrapper that forwards unknown attributes would otherwise be bypassed, with its transforms."""
-    return callable(getattr(type(dataset), "get_in_epoch", None))
 
 
 def parts_of(dataset: Any, seen: set[int] | None = None, depth: int = 0) -> Iterator[Any]:

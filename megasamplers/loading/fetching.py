@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset, get_worker_info
 
-from megasamplers.datasets.identity import knows_epochs
 from megasamplers.datasets.padded import marked, without_loss
+from megasamplers.datasets.protocols import knows_epochs
 from megasamplers.datasets.seeded import Fetch, fetching
 from megasamplers.sampling.plan import Pass
 from megasamplers.sampling.sampler import Sampler, batches_of, cursor_of

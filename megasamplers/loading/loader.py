@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader
 
 from megasamplers import _adapters
 from megasamplers._values import optional_whole, shown
-from megasamplers.datasets.identity import check_epochs_are_kept, introduce, knows_epochs
+from megasamplers.datasets.identity import check_epochs_are_kept, introduce
+from megasamplers.datasets.protocols import Indexed, knows_epochs
 from megasamplers.errors import SamplerConfigError
 from megasamplers.loading import assembler
 from megasamplers.loading.fetching import Feed, Fetched, Fetcher, Request, Requests, start_worker
@@ -48,11 +49,12 @@ class ResumableLoader(DataLoader[Any]):
     (['a', 'b'], 2)
     """
 
+    dataset: Any
     batch_sampler: Any
     check_calculator = True
     """Whether `global_batches()` raises if a live Megatron micro-batch calculator has other sizes."""
 
-    def __init__(self, dataset: Any, batch_sampler: Any, **dataloader_kwargs: Any) -> None:
+    def __init__(self, dataset: Indexed, batch_sampler: Sampler, **dataloader_kwargs: Any) -> None:
         # Lightning's `predict` builds a loader again, around a wrapper of its sampler.
         batch_sampler = getattr(batch_sampler, "_batch_sampler", batch_sampler)
         if not isinstance(batch_sampler, Sampler):
@@ -63,7 +65,7 @@ class ResumableLoader(DataLoader[Any]):
         if knows_epochs(dataset) and options.get("collate_fn") is None:
             options["collate_fn"] = getattr(dataset, "collate_fn", None)
         try:
-            super().__init__(dataset, batch_sampler=batch_sampler, **options)
+            super().__init__(dataset, batch_sampler=batch_sampler, **options)  # type: ignore[arg-type]
         except ValueError as error:
             raise SamplerConfigError(f"The DataLoader options don't work: {error}") from None
         if "batch_sampler" in vars(self).get("__pl_saved_arg_names", ()):  # It would then give that argument twice.

@@ -66,16 +66,28 @@ class Attributes:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._fixed:
-            if self._built and name not in vars(self):
+            is_ours = isinstance(getattr(type(self), name, None), property)
+            if self._built and (is_ours or name not in vars(self)):
                 if type(now := getattr(self, name, ...)) is type(value) and now == value:
                     return
                 raise AttributeError(
                     f"Assigning {name} would not change the samples of this {type(self).__name__}. Build a new sampler "
                     f"with the {name} that you want, and load this one's state_dict() to keep its position."
                 )
-            if isinstance(getattr(type(self), name, None), property):
+            if is_ours:
                 return
         super().__setattr__(name, value)
+
+    def _mirror(self) -> None:
+        """Wrappers copy a sampler's `__dict__`, as Lightning's does. So it has these, although properties answer."""
+        plan, count, settings = self._cursor.plan, self._cursor.count, self._settings
+        size = settings.micro_batch_size and settings.step_size and plan.steps.size_at(count)
+        vars(self).update(
+            consumed_samples=count, data_parallel_rank=self._ranks.rank, data_parallel_size=self._ranks.size
+        )
+        vars(self).update(
+            total_samples=self.total_samples, micro_batch_size=self.micro_batch_size, global_batch_size=size
+        )
 
     order = derived[Order](lambda self: self._planned().plan.order)
     """The Order in force, with any skips cut out."""

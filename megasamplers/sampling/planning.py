@@ -23,8 +23,6 @@ def make_plan(settings: Settings, ranks: int, count: int, past: Plan | None) -> 
     plan = (plan_by_budget if settings.micro_batch_size is None else _plan_by_size)(settings, ranks, count, past)
     if past and settings.passes_start is Start.ZERO:  # It was only to refuse another sampler's state.
         return make_plan(settings, ranks, 0, None)
-    if past:
-        settings.skips.check_added(plan.order, past.order)
     return replace(plan, has_past=past is not None, data=past and past.data, skips_steps=settings.skips.by_step)
 
 

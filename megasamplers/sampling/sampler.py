@@ -93,6 +93,7 @@ class Sampler(Attributes):
             plan = replace(plan, order=cursor.plan.order)  # It may have a permutation in hand.
         cursor.move(count, plan)
         self._ranks, self._edited = ranks, False
+        self._mirror()
         if announce or not has_own_loop(self):  # Such a loop may write the count, and seed its shuffle by the epoch.
             self._epoch = None
         if plan.guess and not (ranks.rank or self._warned or cursor.handed_out):
@@ -202,6 +203,11 @@ class Sampler(Attributes):
             if rows:
                 self._settings = replace(self._settings, ordering=self._settings.ordering.resized(rows))
             self._begin_at(self._ranks, count, cursor.check_data(past, count), announce=True, insist=True)
+        if past and not self._ranks.rank and self._settings.skips.renumbered(cursor.plan.order, past.order):
+            logger.warning(
+                "skip_steps has a new step after one that the run skips already. The list counts steps as the run "
+                "without skips would, and your log doesn't. To go by the log, write skip_steps={1: [412], 2: [520]}."
+            )
 
     def _load_regardless(self, count: int, past: Plan | None, reason: str) -> None:
         """If only the data differs, the saved order and steps still hold."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from megasamplers._values import listed, shown, whole
-from megasamplers.errors import SamplerConfigError, StateMismatchError
+from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import Order, SequentialOrder
 from megasamplers.orders.skipping import SkippingOrder, as_skipping, checked_ranges
 from megasamplers.sampling.steps import Steps
@@ -55,19 +55,14 @@ class Skips:
             )
         return SkippingOrder(order, [*self._positions, *cuts])
 
-    def check_added(self, order: Order, saved: Order) -> None:
-        """A step that is added to a plain list may have been read off a log in which earlier skips have moved it."""
+    def renumbered(self, order: Order, saved: Order) -> bool:
+        """Whether a plain list has a new step after an earlier skip, which has moved that step in the trainer's log."""
         earlier = as_skipping(saved).ranges
         if self._by_restart or not (earlier and self.by_step):
-            return
-        known = SkippingOrder(SequentialOrder(1), [*earlier, *self._positions])
-        for start, stop in as_skipping(order).ranges:
-            if stop > earlier[0][1] and known.after_cuts(max(start, earlier[0][1])) < known.after_cuts(stop):
-                raise StateMismatchError(
-                    "skip_steps has a new step after one that the run skips already, and the trainer's log numbers "
-                    "those otherwise than the list does.\nGive each restart the steps as the log showed them, as in "
-                    "skip_steps={1: [412], 2: [520]}, or use skip_samples."
-                )
+            return False
+        known, moved = SkippingOrder(SequentialOrder(1), [*earlier, *self._positions]), earlier[0][1]
+        cuts = as_skipping(order).ranges
+        return any(known.after_cuts(max(start, moved)) < known.after_cuts(stop) for start, stop in cuts)
 
     def _cuts(self, steps: Steps, position: Callable[[int], int]) -> list[list[int]]:
         lists = [[(steps.span(first)[0], steps.span(last)[1]) for first, last in ranges] for ranges in self._restarts]

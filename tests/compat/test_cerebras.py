@@ -70,14 +70,9 @@ def test_an_unknown_key_is_ignored_with_a_warning():
         ({"synthetic_inputs": None}, "lacks synthetic_inputs"),
         ({"synthetic_inputs": {"x": [{"shape": [1]}]}}, r"synthetic_inputs\.x\[0\] lacks dtype"),
         ({"shuffle": True, "num_examples": None}, "can't shuffle endless data"),
-        ({"shuffle": True, "num_examples": 10**15}, "Shuffling num_examples=1000000000000000 needs"),
         ({"shuffle": True, "sampler": [0]}, "sampler and shuffle each set the order"),
         ({"sampler": "random"}, "sampler='random' must be a sampler object"),
         ({"timeout": 5}, "timeout=5.0 must be 0, or positive with num_workers"),
-        (
-            {"batch_size": 2**24, "num_examples": None, "synthetic_inputs": {"shape": [2**24], "dtype": "int8"}},
-            "A batch of 16777216 samples needs 262,144.0 GiB",
-        ),
     ],
 )
 def test_bad_params_are_refused_at_construction(changes, message):

@@ -83,7 +83,7 @@ def test_specs_past_the_limits_are_refused_without_the_memory_that_they_ask_for(
         with open("/proc/self/statm") as file:
             cap = int(file.read().split()[0]) * resource.getpagesize() + 2**29
         resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
-        half = {"shape": [cap // 2 + 1], "dtype": "int8"}
+        half = {"shape": [2**33 + 1], "dtype": "int8"}
         for spec, message in [
             ({"small": ZEROS, "big": {"shape": [10**6, 10**6], "dtype": "int8"}}, "931.3 GiB.*Shrink spec.big"),
             ([half, half], "One sample of spec needs"),

@@ -13,6 +13,7 @@ import types
 from pathlib import Path
 
 import pytest
+import tomllib
 import torch
 
 import megasamplers as ms
@@ -107,6 +108,14 @@ def test_every_extra_that_the_docs_install_exists_and_is_installed_by_setup():
     named = extras("".join(file.read_text() for file in PAGES + SOURCES))
     offered = {*importlib.metadata.metadata("megasamplers").get_all("Provides-Extra")}
     assert {"megatron", "docs"} < named <= offered & extras((ROOT / "scripts/setup").read_text())
+
+
+def test_the_diagram_of_folders_has_the_layers_that_are_enforced():
+    drawn = [{*re.findall(r"(\w+)/(?: |$)", line)} for line in example("folders").splitlines()]
+    (contract,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    folders = {path.parent.name for path in (ROOT / "megasamplers").glob("*/__init__.py")}
+    assert drawn == [names for layer in contract["layers"] if (names := {*layer.split(" | ")} & folders)]
+    assert set().union(*drawn) == folders
 
 
 def test_the_diagram_shows_a_real_run():

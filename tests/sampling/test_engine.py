@@ -266,14 +266,15 @@ def test_damaged_state_is_refused_without_a_trace_or_else_works(kind, data):
         assert all(index < 57 for batch in take(one, 12) for index in real(batch))
 
 
-def test_a_second_skip_in_a_plain_list_is_refused_because_the_log_has_other_numbers():
+def test_a_second_skip_in_a_plain_list_is_pointed_out_because_the_log_has_other_numbers(caplog):
     def sampler(**skips):
         return ms.build_sampler({"name": "sequential", "micro_batch_size": 1, **skips}, 9)
 
     state = sampler(skip_steps=[3], consumed_samples=1).state_dict()
     for added in ([3, 5], ["3-4"]):
-        with pytest.raises(ms.StateMismatchError, match="Give each restart the steps as the log showed them"):
-            sampler(skip_steps=added).load_state_dict(state)
+        sampler(skip_steps=added).load_state_dict(state)
+        assert "To go by the log" in caplog.text
+        caplog.clear()
     for skips, rest in (
         ({"skip_steps": {1: [3], 2: [5]}}, [1, 3, 4, 6]),
         ({"skip_steps": [3], "skip_samples": [[5, 6]]}, [1, 3, 4, 6]),
@@ -281,3 +282,4 @@ def test_a_second_skip_in_a_plain_list_is_refused_because_the_log_has_other_numb
     ):
         (resumed := sampler(**skips)).load_state_dict(state)
         assert [index for (index,) in resumed][:4] == rest
+        assert not caplog.text

@@ -26,7 +26,7 @@ from megasamplers.errors import SamplerConfigError
 from megasamplers.integrations.lightning import loop
 from megasamplers.integrations.lightning.followed import FollowedRun
 from megasamplers.integrations.lightning.loaders import flattened, resumable, training_loaders
-from megasamplers.integrations.lightning.run import Run
+from megasamplers.integrations.lightning.run import FitRun
 from megasamplers.integrations.lightning.saved import Saved, read_older, read_own, step_sizes
 from megasamplers.integrations.lightning.setup import check_ranks, derived_accumulation, only_loader
 from megasamplers.integrations.lightning.steered import SteeredRun
@@ -83,7 +83,7 @@ class SamplerCheckpoint(_Callback):
         self._seed = optional_whole("micro_batch_seed", micro_batch_seed, 0, 2**64)
         self._undo: list[Callable[[], None]] = []  # What has been changed in the Trainer and in this process.
         self._saved = Saved()
-        self._run: Run | None = None
+        self._run: FitRun | None = None
         self._derived = False  # Whether the Trainer's accumulation is ours.
 
     def __repr__(self) -> str:
@@ -207,7 +207,7 @@ class SamplerCheckpoint(_Callback):
         self._end_run()
         self._run = self._begin(trainer)
 
-    def _begin(self, trainer: Any) -> Run | None:
+    def _begin(self, trainer: Any) -> FitRun | None:
         loader = only_loader(trainer)
         if (given := control_of(sampler_of(loader)).given) is not None:  # The model has moved it since we met it.
             self._saved.take_given(given, resumes=bool(trainer.global_step))
@@ -282,7 +282,7 @@ class SamplerCheckpoint(_Callback):
                 check_ranks(trainer, sampler)
 
 
-def run_of(callback: SamplerCheckpoint) -> Run | None:
+def run_of(callback: SamplerCheckpoint) -> FitRun | None:
     """For NeMo's adapter, as is `saved_by`."""
     return callback._run  # noqa: SLF001
 

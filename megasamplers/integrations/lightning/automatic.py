@@ -8,7 +8,7 @@ from megasamplers._lightning_hook import holds_sampler, sampler_of, small_parts
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.integrations.lightning import SamplerCheckpoint, loop
 from megasamplers.integrations.lightning.loaders import resumable, training_loaders
-from megasamplers.integrations.lightning.run import Run
+from megasamplers.integrations.lightning.run import FitRun
 from megasamplers.integrations.lightning.saved import Saved
 from megasamplers.integrations.lightning.setup import check_ranks, only_loader
 from megasamplers.sampling.sampler import fits, has_own_loop
@@ -58,7 +58,7 @@ class AutomaticSamplerCheckpoint(SamplerCheckpoint):
         """For checkpoints' names alone. The model may log under this name, which Lightning allows only once."""
         loop.set_metrics(pl_module.trainer, {"consumed_samples": count})
 
-    def _begin(self, trainer: Any) -> Run | None:
+    def _begin(self, trainer: Any) -> FitRun | None:
         if not any(map(holds_sampler, training_loaders(trainer))):
             self._saved, self._checkpoint = Saved(), None
             return None

@@ -13,7 +13,7 @@ from typing import Any
 from megasamplers._lightning_hook import sampler_of
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.integrations.lightning.loaders import passes_batches_on, training_loaders
-from megasamplers.integrations.lightning.run import Run
+from megasamplers.integrations.lightning.run import FitRun
 from megasamplers.integrations.lightning.saved import AFTER_EPOCH, AFTER_STEP, Epoch, Place, Saved
 from megasamplers.sampling.plan import Plan, Start
 from megasamplers.sampling.sampler import control_of, fits
@@ -21,7 +21,7 @@ from megasamplers.sampling.state import read_plan, write_state
 from megasamplers.sampling.steps import Steps
 
 
-class FollowedRun(Run):
+class FollowedRun(FitRun):
     _step_agrees = True  # Whether the optimizer's last step was one of the sampler's.
 
     def __init__(self, trainer: Any, loader: Any, saved: Saved, strict: bool) -> None:

@@ -14,7 +14,7 @@ from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.sampler import Sampler, control_of
 
 
-class Run(abc.ABC):
+class FitRun(abc.ABC):
     """Starting and resuming are the same thing here. A subclass sets its place and position, and calls `_take_over`."""
 
     _place: Place

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from megasamplers.errors import SamplerConfigError, StateMismatchError
-from megasamplers.integrations.lightning.run import Run
+from megasamplers.integrations.lightning.run import FitRun
 from megasamplers.integrations.lightning.saved import AFTER_STEP, Place, Saved
 from megasamplers.integrations.lightning.setup import accumulation_error, epoch_lengths, steerable_loader
 from megasamplers.integrations.seeding import seed_micro_batch
@@ -26,7 +26,7 @@ class _Step(NamedTuple):
     global_step: int  # The Trainer's, when it began.
 
 
-class SteeredRun(Run):
+class SteeredRun(FitRun):
     def __init__(self, trainer: Any, saved: Saved, strict: bool, seed: int | None) -> None:
         super().__init__(trainer, steerable_loader(trainer), strict)
         self._seed, sampler, cursor = seed, self.sampler, control_of(self.sampler)

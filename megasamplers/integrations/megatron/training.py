@@ -122,7 +122,7 @@ class TrainingData(Iterator[Any]):
             data = f"{len(dataset)} rows from {len(dataset.names)} sources (the mix and the run's length may change)"
         else:
             checked = "edits are checked"
-            if not self._cursor.data:
+            if not (self._cursor.data and self._cursor.data.fingerprint):
                 checked = "it has no fingerprint, so edits are not checked"
             elif not self._strict:
                 checked = "strict=false lets any edit through"

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from megasamplers._lightning_hook import sampler_of
 from megasamplers.compat.nemo2 import add_megatron_sampler
 from megasamplers.config import build_dataloader
 from megasamplers.config.nemo import loader_settings, sampler_node
@@ -93,7 +94,7 @@ class MegatronDataSampler(_NeMoDataSampler, IOMixin):
         if isinstance(dataloader, ResumableLoader):
             loader = dataloader
         elif has_ours:
-            loader = ResumableLoader(dataloader.dataset, dataloader.batch_sampler, **options)
+            loader = ResumableLoader(dataloader.dataset, sampler_of(dataloader), **options)
         else:
             loader = self._training_loader(dataloader.dataset, options, consumed_samples or self.init_consumed_samples)
         self._check_shape(loader.batch_sampler)

@@ -23,7 +23,7 @@ except ImportError as error:
 
 from megasamplers.integrations.transformers import loaders
 from megasamplers.integrations.transformers.evaluation import RealRows
-from megasamplers.integrations.transformers.run import UNKNOWN_LOOP, Run, saved_order
+from megasamplers.integrations.transformers.run import UNKNOWN_LOOP, TrainRun, saved_order
 
 __all__ = ["SamplerTrainerMixin"]
 
@@ -55,7 +55,7 @@ class SamplerTrainerMixin(_Trainer):
         ResumableTrainer(model, args, train_dataset=dataset, sampler={"name": "shuffled"}).train()
     """
 
-    _sampler_run: Run | None = None
+    _sampler_run: TrainRun | None = None
     _saved_order: str | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -114,16 +114,16 @@ class SamplerTrainerMixin(_Trainer):
         build = self.get_train_dataloader
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as asked:
 
-            def start() -> Run:  # Only now has the Trainer settled on a batch size.
+            def start() -> TrainRun:  # Only now has the Trainer settled on a batch size.
                 asked.close()
-                self._sampler_run = run = Run(self, build(), self._micro_batch_seed)
+                self._sampler_run = run = TrainRun(self, build(), self._micro_batch_seed)
                 run.begin_at(resume_from_checkpoint, self._strict_resume)
                 self.callback_handler.callbacks.insert(0, run)
                 undo.callback(self.callback_handler.remove_callback, run)
                 return run
 
             undo.enter_context(_replaced(self, _sampler_run=None, _saved_order=saved_order(resume_from_checkpoint)))
-            # The loader goes to its place by itself, and the Run sets the accumulation for each step.
+            # The loader goes to its place by itself, and the TrainRun sets the accumulation for each step.
             accumulation = self.args.gradient_accumulation_steps
             undo.enter_context(_replaced(self.args, ignore_data_skip=True, gradient_accumulation_steps=accumulation))
             asked.enter_context(_replaced(self, get_train_dataloader=start))

@@ -66,7 +66,7 @@ class _Epochs(int):
         return format(self.planned, spec)
 
 
-class Run(TrainerCallback):
+class TrainRun(TrainerCallback):
     """One call of `train`. The Trainer holds it both as its training loader and as its first callback."""
 
     def __init__(self, trainer: Any, loader: Any, seed: int | None) -> None:
