@@ -70,4 +70,5 @@ def build_dataloader(dataset: Indexed | None, config: Any, **overrides: Any) -> 
     if not hasattr(dataset, "__getitem__") and not (dataset is None and name_in(settings) == "corpus"):
         raise SamplerConfigError(f"The dataset is a {type(dataset).__name__}, which can't be indexed.")
     sampler = sampler_from(settings, dataset)
-    return ResumableLoader(vars(sampler).get("corpus", dataset), sampler, **options)
+    rows: Any = getattr(sampler, "corpus", dataset)
+    return ResumableLoader(rows, sampler, **options)

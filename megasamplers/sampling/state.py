@@ -85,7 +85,7 @@ def read_plan(state: Mapping[str, Any], live: Order | None = None) -> Plan:
         key in state for key in _CHECKSUMS
     ):  # The first release wrote neither.
         due = _with_checksums(plan)
-        for key in (key for key in _CHECKSUMS if state.get(key) != due[key]):
+        if key := next((key for key in _CHECKSUMS if state.get(key) != due[key]), None):
             raise StateMismatchError(
                 f"The state is damaged or was edited: its {key} is {shown(state.get(key))}, but its contents give "
                 f"{due[key]}.\nUse another copy of it, or pass strict=False to take its consumed_samples alone. "
