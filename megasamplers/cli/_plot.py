@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from megasamplers.cli._output import blend_of, printable, source_name
+from megasamplers.cli._output import printable
 from megasamplers.corpus.order import CorpusOrder
 from megasamplers.errors import SamplerConfigError
-from megasamplers.orders import Order
-from megasamplers.runs.rebuild import layers
+from megasamplers.orders import BlendedOrder, Order
+from megasamplers.orders.skipping import as_skipping
+from megasamplers.runs.rebuild import core_of
 from megasamplers.sampling.plan import Plan
 
 _POINTS = 500
@@ -31,7 +32,7 @@ def plot(plan: Plan, end: int, path: str) -> None:
     axes[0].set(ylabel="global batch size", ylim=(0, None), xlim=(1, last + 1))
     axes[-1].set_xlabel("step")
     if mix:
-        cut, (names, changes, shares) = layers(plan.order)[0], mix
+        cut, (names, changes, shares) = as_skipping(plan.order), mix
         stages = np.searchsorted(changes, [cut.uncut(start) for start in starts], "right") - 1
         named = np.sort(np.argsort(-shares.max(axis=0), kind="stable")[:_NAMED_SOURCES])
         bands, labels = shares[:, named], [printable(names[source]) for source in named]
@@ -49,10 +50,10 @@ def plot(plan: Plan, end: int, path: str) -> None:
 
 def _mix_of(order: Order) -> tuple[list[str], list[int], np.ndarray] | None:
     """The sources' names, where each mix starts, and a row of shares for each."""
-    if isinstance(core := layers(order)[1], CorpusOrder):
+    if isinstance(core := core_of(order), CorpusOrder):
         return [source.name for source in core.sources], list(core.starts), core.table
-    if not (blend := blend_of(order)):
+    if not isinstance(core, BlendedOrder):
         return None
-    weights = [blend.weights, *(stage for _, stage in blend.changes)]
+    weights = [core.weights, *(stage for _, stage in core.changes)]
     shares = np.array([[weight / total for weight in stage] for stage in weights for total in [sum(stage)]])
-    return [source_name(blend, source) for source in range(len(blend.orders))], [0, *dict(blend.changes)], shares
+    return [*(core.names or map(str, range(len(core.orders))))], [0, *dict(core.changes)], shares

@@ -5,19 +5,14 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from typing import Any
-
-import numpy as np
 
 from megasamplers._values import whole
-from megasamplers.cli._locate_corpus import MAX_EPOCHS, CorpusSearch
-from megasamplers.cli._output import blend_of, emit, origin, printable, table
+from megasamplers.cli._arguments import add_horizon, parser_for
+from megasamplers.cli._output import emit, printable, table
 from megasamplers.errors import SamplerConfigError
-from megasamplers.orders import BlendedOrder, BucketedOrder, Order, RandpermOrder
-from megasamplers.runs.rebuild import layers
-from megasamplers.runs.run import Run, add_horizon, horizon, parser_for, read_run
-
-_PIECE = 2**18
+from megasamplers.runs.reading import read_run
+from megasamplers.runs.run import Report
+from megasamplers.runs.sightings import find_document, find_samples
 
 
 def main(argv: list[str]) -> int:
@@ -44,72 +39,17 @@ def main(argv: list[str]) -> int:
     if numbers and (arguments.document or arguments.source):
         raise SamplerConfigError("Give either INDEX, or --source and --document. Repeat --document for several.")
     run = read_run([item for item in arguments.inputs if item not in numbers], arguments.state, arguments.key)
-    end, limit, order = horizon(run, arguments), whole("--limit", arguments.limit, 1), run.plan.order
+    end, limit = run.end(arguments.steps, arguments.epochs, arguments.samples), whole("--limit", arguments.limit, 1)
     if arguments.document and not run.sources:
         raise SamplerConfigError("--document needs a run whose sampler is corpus. For this one, give a sample INDEX.")
-    total = run.sources.total_rows if run.sources else order.total_samples
-    indices = [whole("INDEX", item, 0, total - 1) for item in numbers]
-    if run.sources:
-        search = CorpusSearch(run, run.sources, end, limit)
-        found = [search.document(arguments.source, number) for number in arguments.document or ()]
-        found += map(search.row, indices)
-    else:
-        seen, blend = _sightings(run, indices, end, limit), blend_of(order)
-        found = [{"index": index, **origin(blend, index), "seen": seen[index]} for index in indices]
+    found = [find_document(run, arguments.source, number, end, limit) for number in arguments.document or ()]
+    found += find_samples(run, numbers, end, limit)
     found = [one | {"seen": one["seen"][:limit], "more": len(one["seen"]) > limit} for one in found]
-    emit({"steps": run.plan.steps.count(end), "samples" if indices else "documents": found}, arguments.json, _lines)
+    emit({"steps": run.plan.steps.count(end), "samples" if numbers else "documents": found}, arguments.json, _lines)
     return 0
 
 
-def _epochs_begun(order: Order, indices: list[int], end: int) -> dict[int, int]:
-    """How many epochs of the order that each index belongs to, which in a blend is its source's, begin before `end`."""
-    cut, core = layers(order)
-    if end == 0 or not isinstance(core, BlendedOrder):
-        return dict.fromkeys(indices, end and order.epoch_at(end - 1) + 1)
-    drawn, epochs = core.drawn(cut.reached(end)), {}
-    for index in indices:
-        source = core.source_of(index)
-        own = index - core.offsets[source]
-        epochs[index] = _epochs_begun(core.orders[source], [own], int(drawn[source]))[own]
-    return epochs
-
-
-def _sightings(run: Run, indices: list[int], end: int, limit: int) -> dict[int, list[dict[str, int]]]:
-    """Up to `limit` + 1 for each index. It goes epoch by epoch, because an order holds one permutation at a time."""
-    epochs = _epochs_begun(run.plan.order, indices, end)
-    seen: dict[int, list[dict[str, int]]] = {index: [] for index in indices}
-    wanted, epoch = list(seen), 0
-    while wanted := [index for index in wanted if epoch < epochs[index] and len(seen[index]) <= limit]:
-        most = max(epochs[index] for index in wanted)
-        if max(epoch, min(most - 1, limit)) >= MAX_EPOCHS:  # A sample that is always left out never reaches limit.
-            raise SamplerConfigError(f"The run has {most} epochs, and the limit for a search is {MAX_EPOCHS}.")
-        for index, position in _positions(run.plan.order, wanted, epoch, end):
-            if seat := run.seat_of(position):
-                seen[index].append(seat | {"epoch": epoch, "position": position})
-        epoch += 1
-    return seen
-
-
-def _positions(order: Order, indices: list[int], epoch: int, end: int) -> Iterator[tuple[int, int]]:
-    """Each index that `epoch` uses before `end`, and where."""
-    core = layers(order)[1]
-    # NVIDIA's shuffles can't be inverted, so each sample costs a search of its bucket. Many share one of the epoch.
-    if isinstance(core, BucketedOrder | RandpermOrder) and len(indices) > 8 * core.num_buckets:
-        stop, wanted = min(order.epoch_start(epoch + 1), end), set(indices)
-        likely = np.zeros(_PIECE, bool)  # By an index's low bits. np.isin would sort every piece.
-        likely[np.array(indices) % _PIECE] = True
-        for start in range(order.epoch_start(epoch), stop, _PIECE):
-            piece = order.take(range(start, min(start + _PIECE, stop)))
-            places = np.flatnonzero(likely[piece % _PIECE])
-            found = zip(piece[places].tolist(), (start + places).tolist(), strict=True)
-            yield from ((index, position) for index, position in found if index in wanted)
-        return
-    for index in indices:
-        if (position := order.locate(index, epoch)) is not None and position < end:
-            yield index, position
-
-
-def _lines(report: dict[str, Any]) -> Iterator[str]:
+def _lines(report: Report) -> Iterator[str]:
     header = ["step", "rank", "micro-batch", "epoch", "position"]
     for one in report.get("samples") or report["documents"]:
         if "document" in one:

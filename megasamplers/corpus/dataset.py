@@ -302,6 +302,13 @@ class Corpus(Dataset[Any]):
         return f"Corpus({len(self):,} rows from {shown(self.names)}, weights={shown(self.weights)})"
 
 
+def labelled_corpus(sources: Mapping[str, Any], labels: dict[str, str]) -> Corpus:
+    """For looking things up, and not for training: it has no weights, so a source may be empty."""
+    corpus = Corpus.__new__(Corpus)
+    corpus._set_sources(sources, None, labels, [])  # noqa: SLF001
+    return corpus
+
+
 def _unused(entry: Entry, sources: Mapping[str, Any]) -> str:
     """A file that is listed again with another range is another source."""
     return (

@@ -77,10 +77,10 @@ class CorpusOrder(Order):
         self.table = decoded(weights, len(self.starts), len(self.sources))
         self._rows = np.array([source.rows for source in self.sources], np.int64)
         self.total_samples = whole("the rows in the corpus", int(self._rows[list(self.listed)].sum()), 1)
-        self._by_index = [*self.listed, *sorted({*range(len(self.sources))} - {*self.listed})]
-        self._ends = np.cumsum(self._rows[self._by_index])
+        self.by_index = [*self.listed, *sorted({*range(len(self.sources))} - {*self.listed})]
+        self._ends = np.cumsum(self._rows[self.by_index])
         self._offsets = np.empty_like(self._rows)
-        self._offsets[self._by_index] = self._ends - self._rows[self._by_index]
+        self._offsets[self.by_index] = self._ends - self._rows[self.by_index]
         self._mix = Mix(self.starts, self.table.astype(np.float64), carry=True)
         self._shuffles: dict[int, ShuffledOrder] = {}
 
@@ -99,7 +99,7 @@ class CorpusOrder(Order):
 
     def source_of(self, index: int) -> tuple[int, int]:
         """An index's place in `sources`, and its row there."""
-        source = self._by_index[int(np.searchsorted(self._ends, index, "right"))]
+        source = self.by_index[int(np.searchsorted(self._ends, index, "right"))]
         return source, index - int(self._offsets[source])
 
     def _shuffle(self, source: int) -> ShuffledOrder:

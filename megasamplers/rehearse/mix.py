@@ -52,9 +52,9 @@ def edited(job: Job, resume: Resume) -> Job:
         return job
     if "data_path" not in job.corpus:
         raise SamplerConfigError("resume.weights and resume.data_path edit a corpus. Add sampler=corpus.")
-    for key in (key for key in ("changes", "temperature", "max_epochs") if job.sampler[key] is not None):
+    if keys := [key for key in ("changes", "temperature", "max_epochs") if job.sampler[key] is not None]:
         raise SamplerConfigError(
-            f"sampler.{key} can't be rehearsed beside an edit to the mix, because the unbroken run sets its own "
+            f"sampler.{keys[0]} can't be rehearsed beside an edit to the mix, because the unbroken run sets its own "
             "weights.\nRehearse one at a time."
         )
     data_path = job.corpus["data_path"] if resume.data_path is None else resume.data_path

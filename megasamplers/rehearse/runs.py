@@ -24,10 +24,10 @@ def rehearse(scenario: Scenario, folder: Path, sleep: Callable[[float], None]) -
     progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     with progress, contextlib.ExitStack() as stack:
 
-        def start(leg: Leg, checkpoint: Path, done: int = 0) -> _Running:
+        def start(leg: Leg, checkpoint: Path, done: int = 0) -> _Launch:
             console.print(f"{leg.name} run: starting at step {done + 1} of {leg.job.steps}, ranks={leg.ranks}")
             torchrun = stack.enter_context(Torchrun(leg.job, folder / leg.name, checkpoint, leg.ranks))
-            return _Running(leg, folder / leg.name, torchrun, done, progress, scenario.timeout)
+            return _Launch(leg, folder / leg.name, torchrun, done, progress, scenario.timeout)
 
         # The two runs go side by side, because much of a launch is one process importing torch.
         unbroken = start(scenario.unbroken, folder / "unbroken.pt")
@@ -46,7 +46,7 @@ def rehearse(scenario: Scenario, folder: Path, sleep: Callable[[float], None]) -
         return Report(scenario, saved_step, expected, actual, compare(expected, actual, *weights))
 
 
-class _Running:
+class _Launch:
     def __init__(
         self, leg: Leg, folder: Path, torchrun: Torchrun, done: int, progress: Progress, timeout: float
     ) -> None:
@@ -73,7 +73,7 @@ class _Running:
         raise RunFailedError(f"The {self.leg.name} run {reason}." + (f" It printed:\n{output}" if output else ""))
 
 
-def _wait(condition: Callable[[], bool], runs: list[_Running], sleep: Callable[[float], None]) -> None:
+def _wait(condition: Callable[[], bool], runs: list[_Launch], sleep: Callable[[float], None]) -> None:
     while not condition():
         sleep(0.1)
         for run in runs:

@@ -20,10 +20,11 @@ from megasamplers.orders.skipping import as_skipping
 from megasamplers.rehearse.corpus import read_corpus
 from megasamplers.rehearse.job import Job
 from megasamplers.rehearse.mix import corpus_job, describe_weights, edited, with_planned_edit
-from megasamplers.rehearse.settings import Resume, Settings
+from megasamplers.rehearse.settings import Resume, Settings, Train
 from megasamplers.rehearse.sources import MarkedCorpus, open_dataset
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.sampler import control_of
+from megasamplers.sampling.steps import ceil_div
 
 _MAX_RANKS = 64  # Each is a process on this machine, as is each of its workers.
 _MAX_WORKERS = 16
@@ -105,9 +106,10 @@ def _planned(settings: Settings, data: str, job: Job) -> Scenario:
     )
     if one_epoch < 3:
         raise too_short
-    kill = optional_whole("train.kill_after_step", settings.train.kill_after_step, 2, steps) or max(2, one_epoch // 2)
-    # The kill comes before that step's own checkpoint, so some work is always lost.
-    every = optional_whole("train.checkpoint_every", settings.train.checkpoint_every, 1, kill - 1) or min(3, kill - 1)
+    cut = as_skipping(plan.order)
+    # Saved state refuses an edit while a skip is still to come.
+    last_skip = cut.after_cuts(cut.ranges[-1][0]) if cut.ranges and is_edited and not later.bare_count else 0
+    kill, every = _kill_and_interval(settings.train, steps, one_epoch // 2, plan.steps.count(last_skip))
 
     position = {"consumed_samples": plan.steps.after((kill - 1) // every * every)}
     with _explained(f"On resuming with {'the edited mix and ' * is_edited}resume.ranks={later_ranks}"):
@@ -122,15 +124,23 @@ def _planned(settings: Settings, data: str, job: Job) -> Scenario:
     job, later = (replace(each, steps=steps, checkpoint_every=every) for each in (job, later))
     reference, mix = job, None
     if is_corpus:
-        cut, edit = as_skipping(plan.order), None
-        if is_edited:
-            reference = with_planned_edit(job, later, cut.reached(position["consumed_samples"]))
+        edit = None
+        if is_edited:  # A skip that begins at the restart keeps its weights, so the edit comes after it.
+            reference = with_planned_edit(job, later, cut.uncut(position["consumed_samples"]))
             edit = f"from {describe_weights(corpus)} to {describe_weights(later_corpus)}"
         rows = {key: n for each in (corpus, later_corpus) for key, n in zip(each.identities, each.sizes, strict=True)}
         mix = Mix(rows, _skipped_rows(later_loader, corpus, later_corpus), edit)
     unbroken, killed = Leg("unbroken", ranks, reference), Leg("killed", ranks, replace(job, hold_after_step=kill))
     resumed = Leg("resumed", later_ranks, later)
     return Scenario(data, len(corpus), epochs, unbroken, killed, resumed, tolerance, timeout, mix)
+
+
+def _kill_and_interval(train: Train, steps: int, middle: int, saved_at_least: int) -> tuple[int, int]:
+    """The kill comes before that step's own checkpoint, so some work is always lost."""
+    usual = optional_whole("train.checkpoint_every", train.checkpoint_every, 1) or 3
+    default = min(max(2, middle, ceil_div(saved_at_least, usual) * usual + 1), steps)
+    kill = optional_whole("train.kill_after_step", train.kill_after_step, 2, steps) or default
+    return kill, optional_whole("train.checkpoint_every", train.checkpoint_every, 1, kill - 1) or min(3, kill - 1)
 
 
 def _skipped_rows(resumed: ResumableLoader, *corpora: Any) -> Counter[str]:

@@ -6,18 +6,18 @@ import shlex
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from megasamplers.config.megatron import RECORD, Job, Record, read_record
 from megasamplers.errors import SamplerConfigError
 from megasamplers.megatron_data.arguments import checkpoint_time, saved_list
 from megasamplers.orders import Order
 from megasamplers.orders.skipping import SkippingOrder, as_skipping
-from megasamplers.runs.megatron_folder import bridges_state, iteration_folder, saved_arguments
 from megasamplers.sampling.state import write_state
 
 
 @dataclass(frozen=True)
-class MegatronRun:
+class MegatronCheckpoint:
     record: Record
     job: Job | None  # Bridge saves no arguments.
 
@@ -43,11 +43,12 @@ class MegatronRun:
         return shlex.quote(f"skip_samples={[list(ends) for ends in ranges]}".replace(" ", ""))
 
 
-def read_megatron(path: str) -> MegatronRun:
-    folder = iteration_folder(Path(path).expanduser())
-    if (saved := bridges_state(folder)) is not None:  # That of an external_iterator is a bare state.
-        return MegatronRun(Record(saved, [1, 1]) if "order" in saved else read_record(saved), None)
-    arguments, iteration = saved_arguments(folder)
+def from_bridge(saved: dict[str, Any]) -> MegatronCheckpoint:
+    """The state of an external_iterator is a bare one."""
+    return MegatronCheckpoint(Record(saved, [1, 1]) if "order" in saved else read_record(saved), None)
+
+
+def from_arguments(arguments: dict[str, Any], iteration: Any, folder: Path) -> MegatronCheckpoint:
     try:
         if arguments.get(RECORD) is None:
             return _of_stock(Job({"iteration": 0} | arguments, iteration, checkpoint_time([folder])))
@@ -58,7 +59,7 @@ def read_megatron(path: str) -> MegatronRun:
                 f"Steps and positions count from this phase's start, after iteration {job.first_iteration}.",
                 stacklevel=1,
             )
-        return MegatronRun(record, job if job.samples else None)
+        return MegatronCheckpoint(record, job if job.samples else None)
     except SamplerConfigError:
         raise
     except (TypeError, ValueError, LookupError, ArithmeticError) as error:
@@ -67,7 +68,7 @@ def read_megatron(path: str) -> MegatronRun:
         ) from None
 
 
-def _of_stock(job: Job) -> MegatronRun:
+def _of_stock(job: Job) -> MegatronCheckpoint:
     from megasamplers.documents.indexed import IndexedDocuments
 
     if job["dataloader_type"] not in ("single", "cyclic"):
@@ -82,4 +83,4 @@ def _of_stock(job: Job) -> MegatronRun:
             ) from None
         blend = None
     state = write_state(job.past(blend, job.samples, {}), job.position)
-    return MegatronRun(Record(state, job.validation_layout, job.past_steps()[1]), job)
+    return MegatronCheckpoint(Record(state, job.validation_layout, job.past_steps()[1]), job)

@@ -13,7 +13,7 @@ from megasamplers.compat import megatron, nemo
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import Order
 from megasamplers.orders.fitted import FittedOrder
-from megasamplers.orders.skipping import SkippingOrder, as_skipping
+from megasamplers.orders.skipping import as_skipping
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.sampler import Sampler, control_of
 from megasamplers.sampling.samplers import PretrainingSampler
@@ -25,10 +25,10 @@ _GIVE_CONFIG = "Give the config, and the state with --state."
 Builder = Callable[..., Sampler]
 
 
-def layers(order: Order) -> tuple[SkippingOrder, Order]:
-    """An order's cuts, which may be none, and the order at its heart."""
-    cut = as_skipping(order)
-    return cut, cut.order.order if isinstance(cut.order, FittedOrder) else cut.order
+def core_of(order: Order) -> Order:
+    """The order at the heart of this one, without its cuts and without the fit of its epochs to the steps."""
+    inner = as_skipping(order).order
+    return inner.order if isinstance(inner, FittedOrder) else inner
 
 
 def originals(plan: Plan) -> list[dict[str, Any]]:
@@ -50,7 +50,7 @@ def builder_for(plan: Plan, count: int, changes: dict[str, Any]) -> Builder:
         "micro_batch_size": layout.micro_batch_size,
         "data_parallel_rank": 0,
         "data_parallel_size": layout.data_parallel_size,
-        "skip_samples": layers(plan.order)[0].ranges,
+        "skip_samples": as_skipping(plan.order).ranges,
     }
     resized = any(changes.get(key, settings[key]) != settings[key] for key in _CHANGEABLE[:2])
     if resized and size is None and "global_batch_size" not in changes:
@@ -64,7 +64,7 @@ def builder_for(plan: Plan, count: int, changes: dict[str, Any]) -> Builder:
 
     def build(consumed_samples: int = 0, **keywords: Any) -> Sampler:
         given = changes | keywords
-        for key in {*given} - {*_CHANGEABLE}:
+        if key := next((key for key in given if key not in _CHANGEABLE), None):
             raise SamplerConfigError(
                 f"{key} can't be set on saved state alone.{suggestion(key, _CHANGEABLE)} {_GIVE_CONFIG}"
             )
@@ -77,7 +77,7 @@ def builder_for(plan: Plan, count: int, changes: dict[str, Any]) -> Builder:
                 kept = settings | given | {"global_batch_size": layout.round}
                 with contextlib.suppress(SamplerConfigError):
                     samplers += [one(consumed_samples=consumed_samples, **kept) for one in writers]
-            unknown_class = not writers and isinstance(layers(plan.order)[0].order, FittedOrder)
+            unknown_class = not writers and isinstance(as_skipping(plan.order).order, FittedOrder)
             # The cuts may have come from skip_steps, and would then move with the sizes.
             may_move = settings["skip_samples"] and control_of(samplers[0]).plan.steps.stages != plan.steps.stages
             if unknown_class or may_move or any(one.order != samplers[0].order for one in samplers):
@@ -99,7 +99,7 @@ def _size_from(plan: Plan, count: int) -> BatchSchedule | None:
 
 
 def _any(plan: Plan, size: BatchSchedule | None) -> Builder:
-    order = layers(plan.order)[0].order
+    order = as_skipping(plan.order).order
     return functools.partial(PretrainingSampler, order, layout=plan.layout.name, global_batch_size=size)
 
 
@@ -119,7 +119,7 @@ def _writers(plan: Plan, count: int, today: BatchSchedule | None, settings: dict
 
 
 def _drop_ins(plan: Plan) -> Iterator[Builder]:
-    core = layers(plan.order)[1]
+    core = core_of(plan.order)
     sized: dict[str, Any] = {"total_samples": plan.order.total_samples}
     ending: dict[str, Any] = sized | {"drop_last": plan.epoch_end == "full"}
     ending["pad_samples_to_global_batch_size"] = plan.epoch_end == "padded"

@@ -96,13 +96,13 @@ def located(ask, run, source, numbers):
     ids=["chunked", "packed", "attention reset"],
 )
 def test_the_answers_equal_what_loaders_gave_across_an_edit(rows, layouts, costs, ask):
-    """The restart removes books, moves code, adds math, and changes the skips, the ranks and the layout."""
+    """The restart removes books, moves code, adds math, and changes the weights to come, the ranks and the layout."""
     first = FIRST | rows | {"layout": layouts[0], "skip_steps": [2], "changes": {40: {"web": 1, "code": 3, "books": 1}}}
     loaded, checkpoint = train(first, 5)
     assert shown(ask, [write("first.json", first)], range(1, 6)) == loaded
     move("code", "moved_code")
     later = first | {"data_path": "2 math 1 moved_code 1 web", "layout": layouts[1], "data_parallel_size": 3}
-    later |= {"skip_steps": [2, 7], "changes": {110: {"web": 1, "math": 1}}}
+    later |= {"changes": {110: {"web": 1, "math": 1}}}
     rest, final = train(later, 5, checkpoint)
     loaded |= rest
 
@@ -121,6 +121,7 @@ def test_the_answers_equal_what_loaders_gave_across_an_edit(rows, layouts, costs
         for rank in ask("show", *run, "--step", 1)["ranks"]:
             for one in ask("locate", *run, *rank["micro_batches"][1], "--steps", 10)["samples"]:
                 assert (1, rank["rank"], 1) in [(row["step"], row["rank"], row["micro_batch"]) for row in one["seen"]]
+    assert "skip that is still to come" in ask("plan", *with_config, "skip_steps={1: [2], 2: [7]}", code=2)
     assert "no meaning" in ask("plan", "final.json", "--epochs", 1, code=2)
     if costs:
         assert "Add the run's hidden_size=..." in ask("show", "final.json", "--step", 1, code=2)
@@ -216,9 +217,8 @@ def test_state_without_its_files_gives_what_it_can_and_says_what_is_needed(ask):
     assert "not those of the run" in ask("locate", state, "--source", "code", "--document", 1, code=2)
 
 
-@pytest.mark.filterwarnings("ignore:.*the same data")
 def test_a_file_in_two_ranges_is_one_source_to_locate(ask):
-    config = FIRST | {"data_path": "1 0:0.6 books 1 0.4:1 books", "split": None}
+    config = FIRST | {"data_path": "1 0:0.6 books 1 0.6:1 books", "split": None}
     loaded, state = train(config, 3)
     expected = [sightings(loaded, "books", number) for number in range(30)]
     assert located(ask, [write("state.json", state), "--steps", 3], "books", range(30)) == expected
@@ -294,6 +294,23 @@ def test_check_resume_reports_an_edit_that_the_state_refuses(ask):
     run = [write("new.json", FIRST | {"seq_length": 8}), "--state", write("state.json", train(FIRST, 2)[1])]
     text = ask("check-resume", *run, code=1, text=True)
     assert "would repeat about" in text and "Loading the state is refused: The source web has its rows made" in text
+
+
+@pytest.mark.parametrize(("skip", "loads"), [(1, True), (3, True), (4, False)])
+def test_check_resume_knows_from_state_alone_that_new_weights_would_move_a_skip(skip, loads, ask):
+    config = FIRST | {"skip_steps": [skip]}
+    state, change = write("state.json", train(config, 2)[1]), ["--to", "weights={web: 1, code: 1, books: 8}"]
+    alone = ask("check-resume", state, *change, code=1)["state"]
+    assert alone == ask("check-resume", write("old.json", config), "--state", state, *change, code=1)["state"]
+    assert alone["loads"] == loads
+
+
+def test_check_resume_reports_a_copy_of_a_source_that_the_run_would_refuse(ask):
+    write_pair("copy", DOCUMENTS["web"])
+    run = [write("new.json", FIRST | {"data_path": "1 web 1 copy"}), "--state", write("state.json", train(FIRST, 2)[1])]
+    report = ask("check-resume", *run, code=1)
+    assert not report["state"]["loads"] and "the same data" in report["state"]["refused"]
+    assert "the same data" in report["refused"]
 
 
 def test_torch_is_imported_only_to_read_a_corpus():

@@ -30,7 +30,7 @@ BLEND = {
     "rampup_batch_size": [4, 4, 16],
     "skip_steps": [3],
 }
-LATER = {"skip_steps": [3, 9], "changes": {80: {"web": 1, "code": 2, "unused": 0}}, "micro_batch_size": 1}
+LATER = {"skip_steps": {1: [3], 2: [8]}, "changes": {90: {"web": 1, "code": 2, "unused": 0}}, "micro_batch_size": 1}
 RANDOM = {"name": "random", "total_samples": 60, "seed": 3, "micro_batch_size": 2, "global_batch_size": 12}
 
 
@@ -339,7 +339,11 @@ def test_a_name_that_the_terminal_cannot_encode_is_escaped(tmp_path):
 
 def test_overrides_are_written_as_for_hydra(ask, tmp_path):
     file, expected = write(tmp_path / "a.yaml", {"sampler": BLEND}), write(tmp_path / "b.yaml", BLEND | LATER)
-    overrides = ["sampler.skip_steps=[3,9]", "+sampler.changes={80:{web:1,code:2,unused:0}}", "micro_batch_size=1e0"]
+    overrides = [
+        "sampler.skip_steps={1:[3],2:[8]}",
+        "+sampler.changes={90:{web:1,code:2,unused:0}}",
+        "micro_batch_size=1e0",
+    ]
     assert ask("show", file, *overrides, "--step", 12) == ask("show", expected, "--step", 12)
 
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from megasamplers import build_dataloader
+from megasamplers import SamplerConfigError, build_dataloader
 from megasamplers.cli import main
 from megasamplers.rehearse.records import Step
 from megasamplers.rehearse.report import early_repeats, tokens_beyond
@@ -77,7 +77,7 @@ def test_the_rehearsals_in_the_guide_and_in_help_agree(tmp_path_factory, own_dat
 @pytest.mark.parametrize(
     ("edit", "rows"),
     [
-        (("resume.weights={a:3,b:1}", "sampler.skip_steps=[1,5]"), [40, 120]),
+        (("resume.weights={a:3,b:1}", "sampler.skip_steps=[1,4]"), [40, 120]),
         (("resume.data_path=2 c 1 moved", *PACKED), [53, 107]),
         (("resume.data_path=1 b.bin 1 moved",), [80, 80]),
     ],
@@ -89,6 +89,13 @@ def test_an_edit_to_the_users_mix_agrees_with_a_run_that_planned_it(tmp_path, ow
     report = rehearse_forked(tmp_path, "sampler=corpus", "sampler.data_path=1 a 1 b", "train.kill_after_step=3", *edit)
     assert report.agree, report.as_text()
     assert (rows_by_source(report.interrupted[:2]), rows_by_source(report.interrupted[2:7])) == ([32, 32], rows)
+
+
+def test_the_kill_waits_for_a_skip_that_an_edit_would_move(tmp_path):
+    edit = ("sampler=corpus", "sampler.skip_steps=[11]", "resume.weights={web:1,code:1,books:8}")
+    assert scenario_of(*edit, folder=tmp_path).killed.job.hold_after_step == 13
+    with pytest.raises(SamplerConfigError, match="skip that is still to come"):
+        scenario_of(*edit, "train.kill_after_step=7", folder=tmp_path)
 
 
 def test_a_bare_count_after_an_edit_shows_the_damage(tmp_path, own_data):

@@ -1,0 +1,127 @@
+"""From a command's files and overrides to its run. Each file is read once."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from megasamplers._files import read_tree
+from megasamplers._values import flag, shown, whole
+from megasamplers.config import build_sampler
+from megasamplers.config.lengths import read_lengths
+from megasamplers.config.overrides import with_overrides
+from megasamplers.config.settings import flat_settings
+from megasamplers.errors import SamplerConfigError
+from megasamplers.runs.checkpoint import is_checkpoint, read_checkpoint, states_in
+from megasamplers.runs.folders import is_distributed, read_folder
+from megasamplers.runs.megatron import MegatronCheckpoint
+from megasamplers.runs.rebuild import Builder, builder_for, core_of
+from megasamplers.runs.run import Run
+from megasamplers.runs.sources import sources_of
+from megasamplers.sampling.costs import Costs, Lengths, RowSizes
+from megasamplers.sampling.plan import Plan
+from megasamplers.sampling.sampler import Sampler, control_of
+from megasamplers.sampling.state import read_count, read_plan
+
+_COST_KEYS = ("lengths", "hidden_size", "reset_attention_mask")
+
+
+class _Contents(NamedTuple):
+    config: dict[str, Any]
+    state: dict[str, Any] | None = None
+    megatron: MegatronCheckpoint | None = None
+
+
+def read_run(
+    inputs: list[str], state_file: str | None, key: str | None, as_saved: Callable[[Plan], bool] | None = None
+) -> Run:
+    """Where `as_saved` holds for the state's plan, that is the run, and the settings are only for `build`."""
+    files = [item for item in inputs if "=" not in item or os.path.exists(item) or item.endswith((".ckpt", ".pt"))]
+    overrides = [item for item in inputs if item not in files]
+    if len(files) > 1:
+        raise SamplerConfigError(f"Give one file, and overrides as KEY=VALUE. These are neither: {shown(files[1:])}.")
+    if not inputs and not state_file:
+        raise SamplerConfigError("Give a config file, saved state, or KEY=VALUE settings. See --help.")
+    tree, state, megatron = _read(files[0], None if state_file else key) if files else _Contents({})
+    if state_file:
+        if state is not None:
+            raise SamplerConfigError(f"{files[0]} is saved state already. With --state, give a config.")
+        _, state, megatron = _read(state_file, key)
+        if state is None:
+            raise SamplerConfigError(f"--state {state_file} holds no sampler's state.")
+
+    settings = with_overrides(tree, overrides)
+    has_config = bool(state is None or tree or "name" in settings or "dataloader_type" in settings)
+    for_costs = {} if has_config else {key: settings.pop(key) for key in _COST_KEYS if key in settings}
+    if state is None or has_config:
+        build = _builder_from(settings)
+    else:
+        build = builder_for(read_plan(state), read_count(state), settings)
+    if state is not None and (not settings or (as_saved and as_saved(read_plan(state)))):
+        plan, count, corpus = read_plan(state), read_count(state), None
+    else:
+        sampler = build() if state is None else build(consumed_samples=0)
+        if state is not None:
+            sampler.load_state_dict(state)
+        plan, count, corpus = control_of(sampler).plan, sampler.consumed_samples, getattr(sampler, "corpus", None)
+        plan.layout.check_steps(plan.steps, count)
+    resets = for_costs.get("reset_attention_mask") is not None and flag(_COST_KEYS[2], for_costs[_COST_KEYS[2]])
+    sources = sources_of(core_of(plan.order), corpus, megatron.record.folder if megatron else "", resets)
+    run = Run(plan, count, build, megatron, sources, flat_settings(settings, {}).get("train_samples"), has_config)
+    return replace(run, plan=replace(plan, costs=_costs(run, for_costs)))
+
+
+def _costs(run: Run, given: dict[str, Any]) -> Costs | None:
+    """State holds none, so `given` stands in for a config. Nothing has a default: a guess would name wrong ranks."""
+    sizes: RowSizes = lambda indices, epochs: run.corpus.row_sizes(indices, epochs)  # noqa: E731  It may never be built.
+    if costs := run.plan.costs:
+        return costs._replace(sizes=sizes) if run.sources else costs
+    if any(given.get(key) is None for key in run.cost_keys):
+        return None
+    if given.get("lengths") is not None:
+        sizes = Lengths(read_lengths(given["lengths"], None), run.plan.order.total_samples)
+    return Costs(sizes, whole("hidden_size", given["hidden_size"], 0, 2**24))
+
+
+def _builder_from(settings: dict[str, Any]) -> Builder:
+    def build(**keywords: Any) -> Sampler:
+        config = flat_settings(settings, keywords)
+        size = config.get("data_parallel_size")
+        # The ranks of this process have nothing to do with the run that is asked about.
+        return build_sampler(config, None, data_parallel_rank=0, data_parallel_size=1 if size is None else size)
+
+    return build
+
+
+def _read(path: str, key: str | None) -> _Contents:
+    path = os.path.expanduser(path)
+    if path.endswith((".metadata", ".distcp")) and is_distributed(Path(path).parent):
+        raise SamplerConfigError(f"{path} is only a part of a checkpoint. Give its folder.")
+    held = read_folder(Path(path)) if os.path.isdir(path) else path
+    if isinstance(held, MegatronCheckpoint):
+        return _Contents({}, held.record.state, held)
+    if isinstance(held, dict):
+        tree, binary = held, True
+    else:
+        binary = is_checkpoint(path := str(held))
+        tree = read_checkpoint(path) if binary else read_tree(path)
+    found = states_in(tree)
+    states = {name: state for name, state in found.items() if key is None or key in name}
+    if any(found) and not states:
+        raise SamplerConfigError(f"{path} holds no state with --key {key}. It has: {', '.join(found)}.")
+    states = {key: states[key]} if key in states else states
+    if not states and (binary or key or not isinstance(tree, dict) or not tree):
+        what = "no sampler's state" if binary or key else "neither a config nor a sampler's state"
+        raise SamplerConfigError(f"{path} holds {what}. For a bare count, give the config and consumed_samples=N.")
+    if not states:
+        return _Contents(tree)
+    # Lightning saves its loaders by itself too, but only the callback's state has the trainer's position.
+    preferred = {name: state for name, state in states.items() if "SamplerCheckpoint" in name} or states
+    first, *others = preferred.values()
+    if any(json.dumps(other, default=str) != json.dumps(first, default=str) for other in others):
+        raise SamplerConfigError(f"{path} holds several states. Choose one with --key: {', '.join(preferred)}.")
+    return _Contents({}, first)
