@@ -9,26 +9,22 @@ Exit status: 0 if no sample was repeated or missed and the run agrees with an un
 from __future__ import annotations
 
 import argparse
-import gc
-import multiprocessing.popen_fork
 import multiprocessing.queues
-import multiprocessing.synchronize  # noqa: F401  With the two above, what a rank would import to start a worker.
-import os
+import multiprocessing.synchronize  # noqa: F401  With the one above, what a rank would import to start a worker.
 import random
 import sys
-import tempfile
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from faulting.corpus import check_corpus
-from faulting.runs import TOLERANCE, Layout, Run
+from faulting.runs import TOLERANCE, Layout, RestartedRun
 
 from megasamplers import build_dataloader
 from megasamplers.rehearse.corpus import read_corpus
 from megasamplers.rehearse.job import Job
-from megasamplers.rehearse.launch import RunFailedError, loopback_interface, workspace
+from megasamplers.rehearse.launch import RunFailedError, workspace
 from megasamplers.rehearse.report import compare
 from megasamplers.rehearse.settings import Data
 from megasamplers.rehearse.trainer import save_atomically
@@ -37,23 +33,18 @@ SAMPLES, GLOBAL_BATCH, STEPS_IN_TWO_EPOCHS = 252, 24, 21  # An epoch is 10.5 ste
 
 
 def prepare_to_fork(folder: Path) -> None:
-    os.environ["GLOO_SOCKET_IFNAME"] = loopback_interface()
-    tempfile.tempdir = str(folder)  # torch leaves a cache folder there.
-    torch.set_num_threads(1)  # OpenMP's threads don't survive a fork.
-    # All this is for its imports, which take longer than a whole launch.
-    torch.optim.AdamW([torch.zeros(1)]).step()
+    """All this is for its imports, which take longer than a whole launch."""
     loader = build_dataloader(range(2), {"name": "shuffled", "micro_batch_size": 1})
     list(loader.global_batches(steps=1))
     save_atomically(loader.state_dict(), folder / "trial.pt")
     loader.load_state_dict(torch.load(folder / "trial.pt", weights_only=True))
-    gc.freeze()  # Or each rank's first collection would copy all of this process's objects.
 
 
 def check_samples(options: argparse.Namespace, folder: Path, sleep: Callable[[float], None]) -> bool:
     _, corpus = read_corpus(Data(max_samples=SAMPLES, seq_length=32))
     sampler = {"name": options.sampler, "global_batch_size": GLOBAL_BATCH, "multiprocessing_context": "fork"}
     job = Job(corpus, sampler, steps=2**40, checkpoint_every=STEPS_IN_TWO_EPOCHS, bare_count=options.bare_count)
-    rng, run = random.Random(options.seed), Run(job, folder / "interrupted", sleep)
+    rng, run = random.Random(options.seed), RestartedRun(job, folder / "interrupted", sleep)
     for kill in range(1, options.kills + 1):
         layout = Layout.draw(rng)
         moment = run.kill_once(layout, rng, in_write=kill % 3 == 0)
@@ -62,7 +53,7 @@ def check_samples(options: argparse.Namespace, folder: Path, sleep: Callable[[fl
     epochs = 2 * (len(run.steps) // STEPS_IN_TWO_EPOCHS + 1)
     steps = epochs // 2 * STEPS_IN_TWO_EPOCHS
     weights = run.finish(layout := Layout.draw(rng), steps)
-    unbroken = Run(job, folder / "unbroken", sleep)
+    unbroken = RestartedRun(job, folder / "unbroken", sleep)
     expected_weights = unbroken.finish(run.first_layout or layout, steps)
     found = compare(unbroken.steps, run.steps, expected_weights, weights)
     # Against plain arithmetic too, in case both runs are wrong in the same way.

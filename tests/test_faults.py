@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.examples import commands, example, shape_of
-from tests.support.rehearsal import Command, wait_for
+from tests.support.rehearsal import Command
 
 SCRIPT = Path(__file__).parents[1] / "scripts" / "faults.py"
 
@@ -16,7 +16,7 @@ SCRIPT = Path(__file__).parents[1] / "scripts" / "faults.py"
 def faults(folder, *arguments):
     with Command([sys.executable, SCRIPT, *arguments], folder) as command:
         status = command.finish()
-        wait_for(lambda: not command.leftovers(), 10)  # A worker that has been sent SIGKILL takes a moment to go.
+        assert command.leftovers() == []
     assert "steps that differ" in command.stdout, command.stderr
     return status, command.stdout
 

@@ -10,10 +10,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from megasamplers.rehearse.launch import Torchrun
 from megasamplers.rehearse.records import count_steps, read_steps
 from megasamplers.rehearse.report import compare
 from tests.support.rehearsal import scenario_of, train_forked, wait_for, weights_in
+from tests.support.torchrun import Torchrun
 
 
 def ip(*arguments):
@@ -54,7 +54,7 @@ def test_a_run_that_loses_a_node_goes_on_with_the_other_to_the_same_steps(tmp_pa
 
     def node(namespace, job, folder, nodes):
         network = {"prefix": ("ip", "netns", "exec", namespace), "interface": "cable"} if namespace else {}
-        return Torchrun(job, tmp_path / folder, checkpoint, 1, nodes=nodes, **network)
+        return Torchrun(job, tmp_path / folder, checkpoint, nodes, **network)
 
     endless = replace(job, steps=10**9)  # The loss comes whenever it comes, and the run mustn't be over by then.
     with node(namespaces[0], endless, "both", 2) as lost, node(namespaces[1], endless, "both", 2) as survivor:

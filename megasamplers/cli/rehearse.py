@@ -1,6 +1,6 @@
 """`megasamplers rehearse`: one run left alone, one killed and resumed on other ranks, and how they differ.
 
-settings -> scenario (corpus, or mix and sources) -> runs (launch -> torchrun -> rank -> trainer -> records) -> report
+settings -> scenario (corpus, or mix and sources) -> runs (launch -> rank -> trainer -> records) -> report
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from importlib import resources
 
 _DESCRIPTION = """\
-Trains a small byte-level language model twice under torchrun, on CPU: once without a break, and once killed with
+Trains a small byte-level language model twice, on CPU processes: once without a break, and once killed with
 SIGKILL and resumed from its last checkpoint on other ranks. Then compares what the ranks loaded, and the weights.
 
 Exit status: 0 if the runs agree, 1 if they don't or one of them fails, 2 for bad input."""
@@ -43,7 +43,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     options = parser.parse_intermixed_args(arguments)
 
-    # Imported late: every rank imports this package too, and a typo shouldn't have to wait for torch.
+    # Imported late, because a typo shouldn't have to wait for torch.
     from megasamplers.rehearse.settings import read_settings
 
     settings = read_settings(options.overrides)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 
@@ -17,10 +15,3 @@ class Job:
     bare_count: bool = False  # Whether to resume from consumed_samples alone.
     hold_after_step: int | None = None  # Where to wait for the kill, so that a fast run can't outrun it.
     directory: str = "."  # Where the corpus's relative paths begin.
-
-    def write(self, path: Path) -> None:
-        path.write_text(json.dumps(asdict(self)))
-
-    @classmethod
-    def read(cls, path: Path) -> Job:
-        return cls(**json.loads(path.read_text()))

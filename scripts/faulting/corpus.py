@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from faulting.runs import TOLERANCE, Layout, Run
+from faulting.runs import TOLERANCE, Layout, RestartedRun
 from megasamplers.rehearse.job import Job
 from megasamplers.rehearse.records import Step
 from megasamplers.rehearse.report import compare
@@ -141,7 +141,7 @@ def _open(arguments: Mapping[str, Any]) -> TokenCorpus:
 
 def check_corpus(options: Any, folder: Path, sleep: Callable[[float], None]) -> bool:
     rng, history = random.Random(options.seed), History(folder, options.bare_count)
-    run, seen = Run(history.job(history.config), folder / "interrupted", sleep, _open), []
+    run, seen = RestartedRun(history.job(history.config), folder / "interrupted", sleep, _open), []
     kill = 0
     while kill < options.kills or not history.has_every_edit():  # A short run mustn't pass for want of an edit.
         kill += 1
@@ -163,7 +163,7 @@ def check_corpus(options: Any, folder: Path, sleep: Callable[[float], None]) -> 
     steps = done + 2 * len(_open(run.job.corpus)) // GLOBAL_BATCH + 1
     weights = run.finish(Layout.draw(rng), steps)
     history.commit(config, run.steps[done:])
-    unbroken = Run(history.unbroken_job(), folder / "unbroken", sleep, _open)
+    unbroken = RestartedRun(history.unbroken_job(), folder / "unbroken", sleep, _open)
     expected_weights = unbroken.finish(Layout(1, 6, 0), steps)
     found, ledger, counts = (
         compare(unbroken.steps, run.steps, expected_weights, weights),

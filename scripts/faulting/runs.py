@@ -4,25 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import io
-import multiprocessing
-import os
 import random
 import shutil
 import signal
-import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 
 from megasamplers.rehearse.job import Job
-from megasamplers.rehearse.launch import RunFailedError
+from megasamplers.rehearse.launch import Launch, RunFailedError
 from megasamplers.rehearse.rank import run_rank
 from megasamplers.rehearse.records import Step, count_steps, read_steps
 from megasamplers.rehearse.sources import open_dataset
@@ -53,7 +48,7 @@ class Layout:
         return f"ranks={self.ranks} micro_batch_size={self.micro_batch_size} num_workers={self.num_workers}"
 
 
-class Run:
+class RestartedRun:
     """One training run, through all its launches. `job` may be replaced between them."""
 
     def __init__(self, job: Job, folder: Path, sleep: Callable[[float], None], opener: Any = open_dataset) -> None:
@@ -69,59 +64,37 @@ class Run:
         steps, delay, share = rng.randint(0, most_steps), rng.uniform(0, 0.05), rng.random()
         job = replace(self.job, checkpoint_every=rng.randint(1, 3))
         stall = (1 + steps % 3, share) if in_write else None
-        with self._launch(job, layout, stall) as (folder, processes):
+        with self._launch(job, layout, stall) as (folder, launch):
             if stall:
-                self._wait(processes, (folder / "stalled").exists)
+                self._wait(launch, (folder / "stalled").exists)
                 return f"{share:.0%} into checkpoint write {stall[0]}"
-            self._wait(processes, lambda: count_steps(folder, layout.ranks) >= steps)
+            self._wait(launch, lambda: count_steps(folder, layout.ranks) >= steps)
             self.sleep(delay)
             return f"{delay * 1000:.0f} ms after {steps} steps"
 
     def finish(self, layout: Layout, steps: int) -> dict[str, torch.Tensor]:
         """Goes on to the end, and returns the weights."""
-        with self._launch(replace(self.job, steps=steps), layout, None) as (_, processes):
-            self._wait(processes, lambda: all(process.exitcode == 0 for process in processes))
+        with self._launch(replace(self.job, steps=steps), layout, None) as (_, launch):
+            self._wait(launch, launch.finished)
         return torch.load(self.checkpoint, weights_only=True)["model"]
 
     @contextlib.contextmanager
-    def _launch(
-        self, job: Job, layout: Layout, stall: tuple[int, float] | None
-    ) -> Iterator[tuple[Path, list[BaseProcess]]]:
-        """The ranks are forked, so that a launch pays for no import. They get SIGKILL at the end of the block."""
+    def _launch(self, job: Job, layout: Layout, stall: tuple[int, float] | None) -> Iterator[tuple[Path, Launch]]:
+        """The ranks get SIGKILL at the end of the block."""
         folder = Path(tempfile.mkdtemp(dir=self.folder))
         sizes = {"micro_batch_size": layout.micro_batch_size, "num_workers": layout.num_workers}
         job = replace(job, sampler=job.sampler | sizes)
-        lifeline, our_end = os.pipe()
 
         def main(rank: int) -> None:
-            os.setpgid(0, 0)  # Not a session, which Linux may schedule apart, whatever `nice` says.
-            os.close(our_end)
-            threading.Thread(target=die_if_orphaned, args=(lifeline,), daemon=True).start()
-            with (folder / "output").open("a") as output:  # Ranks complain when a peer dies a moment before them.
-                os.dup2(output.fileno(), sys.stderr.fileno())
             if stall:
                 stall_in_write(*stall, marker=folder / "stalled")
             run_rank(job, folder, self.checkpoint, rank, layout.ranks, self.opener(job.corpus))
 
-        processes: list[BaseProcess] = []
-        try:
-            for rank in range(layout.ranks):
-                process = multiprocessing.get_context("fork").Process(target=main, args=(rank,))
-                process.start()
-                processes.append(process)
-                os.setpgid(process.pid, 0)  # Here too, because the kill may come before the rank has run at all.
-            yield folder, processes
-        except RunFailedError as error:
-            raise RunFailedError(f"{error} with {layout}:\n{(folder / 'output').read_text()}") from None
-        finally:
-            for process in processes:
-                if process.exitcode is None:
-                    os.killpg(process.pid, signal.SIGKILL)  # With its workers.
-            os.close(our_end)
-            os.close(lifeline)
-            for process in processes:
-                process.join()
-                process.close()
+        with Launch(main, layout.ranks, folder) as launch:
+            try:
+                yield folder, launch
+            except RunFailedError as error:
+                raise RunFailedError(f"{error} with {layout}:\n{launch.output()}") from None
         saved = torch.load(self.checkpoint, weights_only=True)["step"] if self.checkpoint.exists() else 0
         if saved and not self.first_layout:  # A run that dies before its first checkpoint begins anew.
             self.first_layout = layout
@@ -130,20 +103,14 @@ class Run:
         self.lost = taken[kept:]
         shutil.rmtree(folder, ignore_errors=True)
 
-    def _wait(self, processes: list[BaseProcess], condition: Callable[[], bool]) -> None:
+    def _wait(self, launch: Launch, condition: Callable[[], bool]) -> None:
         deadline = time.monotonic() + PATIENCE
         while not condition():
-            if any(process.exitcode for process in processes):
+            if launch.failure():
                 raise RunFailedError("A rank failed")
             if time.monotonic() > deadline:
                 raise RunFailedError("The ranks hang")
             self.sleep(0.015)
-
-
-def die_if_orphaned(lifeline: int) -> None:
-    """The pipe closes however this script ends. Without it, a rank would train for ever."""
-    os.read(lifeline, 1)
-    os.killpg(0, signal.SIGKILL)
 
 
 def stall_in_write(write: int, share: float, marker: Path) -> None:

@@ -1,4 +1,4 @@
-"""The command as a user runs it, with real torchrun launches."""
+"""The command as a user runs it, with real processes and signals."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -32,7 +33,6 @@ def wait_until_training(command):
     wait_for(training)
 
 
-@pytest.mark.long
 def test_the_default_rehearsal_agrees_listens_only_on_loopback_and_leaves_nothing(tmp_path):
     ((program, *arguments),) = commands("rehearse")
     with Command([Path(sys.executable).with_name(program), *arguments], tmp_path) as command:
@@ -76,7 +76,7 @@ def test_a_bare_count_on_other_ranks_shows_its_repeats_and_exits_1(tmp_path):
 def test_ctrl_c_during_training_leaves_nothing(tmp_path):
     with rehearse(tmp_path, *LONG_AND_LEAN) as command:
         wait_until_training(command)
-        assert len(command.processes()) >= 7  # The command, and twice torchrun, a rank and its worker.
+        assert len(command.processes()) >= 7  # The command, and twice a group's leader, a rank and its worker.
         os.killpg(command.process.pid, signal.SIGINT)
         assert command.finish() == 130
         assert command.leftovers() == []
@@ -85,7 +85,7 @@ def test_ctrl_c_during_training_leaves_nothing(tmp_path):
 
 def test_sigterm_while_ranks_are_starting_leaves_nothing(tmp_path):
     with rehearse(tmp_path, *LONG_AND_LEAN) as command:
-        wait_for(lambda: len(command.processes()) > 3)
+        wait_for(lambda: len(command.processes()) > 1)
         command.process.terminate()
         assert command.finish() == 143
         assert command.leftovers() == []
@@ -94,24 +94,34 @@ def test_sigterm_while_ranks_are_starting_leaves_nothing(tmp_path):
 def test_a_rank_that_dies_is_reported_and_leaves_nothing(tmp_path):
     with rehearse(tmp_path, *LONG_AND_LEAN) as command:
         wait_until_training(command)
-        leaders = [pid for pid in command.processes() if os.getpgid(pid) == pid]
-        os.kill(
-            next(pid for pid in leaders if b"\0RANK=0" in Path(f"/proc/{pid}/environ").read_bytes()), signal.SIGKILL
-        )
+        children = psutil.Process(command.process.pid).children()
+        next(child for child in children if os.getpgid(child.pid) != child.pid).kill()
         assert command.finish() == 1
         assert command.leftovers() == []
-    assert re.search(r"error: The \w+ run failed after step \d+", command.stderr)
-    assert "SIGKILL" in command.stderr
+    assert re.search(r"error: The \w+ run failed after step \d+: rank 0 ended with SIGKILL", command.stderr)
     assert command.stdout == ""
+
+
+def test_no_rank_outlives_a_command_that_gets_sigkill(tmp_path):
+    with rehearse(tmp_path, *LONG_AND_LEAN) as command:
+        wait_until_training(command)
+        command.process.kill()
+        wait_for(lambda: not command.processes(), 60)
+
+
+def test_a_ranks_error_is_shown(monkeypatch, capsys):
+    monkeypatch.setattr("megasamplers.rehearse.rank.train", lambda *_: 1 / 0)
+    assert main(["rehearse", "ranks=1"]) == 1
+    assert re.search(r"(?s)rank 0 ended with status 1\. It printed:.*ZeroDivisionError", capsys.readouterr().err)
 
 
 def test_a_run_that_takes_no_step_is_given_up(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    handler = signal.getsignal(signal.SIGTERM)
+    handler, environment = signal.getsignal(signal.SIGTERM), dict(os.environ)
     assert main(["rehearse", "timeout=0"]) == 1
     assert "took no step for timeout=0 seconds" in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == []
-    assert signal.getsignal(signal.SIGTERM) == handler
+    assert (signal.getsignal(signal.SIGTERM), dict(os.environ)) == (handler, environment)
 
 
 def test_help_lists_the_settings_with_their_defaults(capsys):

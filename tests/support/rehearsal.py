@@ -29,7 +29,7 @@ def weights_in(checkpoint):
 
 
 def train_forked(job, ranks, checkpoint):
-    """The rehearsal's ranks without torchrun's start-up. Returns the steps that they recorded."""
+    """Trains to the job's end, and returns the steps that the ranks recorded."""
     torch.optim.AdamW([torch.zeros(1)]).step()  # So that the ranks inherit its imports.
     folder = Path(tempfile.mkdtemp(dir=checkpoint.parent))
     run_ranks(ranks, lambda rank: run_rank(job, folder, checkpoint, rank, ranks), process_group=False)
