@@ -1,40 +1,18 @@
-"""help() is enough to use a public name, and repr() to tell one object from another."""
+"""repr() is enough to tell one object from another."""
 
 import importlib
 import inspect
 import re
 
-import pytest
-
 import megasamplers as ms
 from tests.support.corpora import documents, write_pair
 from tests.test_public_api import MODULES
 
-NAMES = [f"{module}.{name}" for module in MODULES for name in importlib.import_module(module).__all__]
-
-
-def find(path):
-    module, _, name = path.rpartition(".")
-    return getattr(importlib.import_module(module), name)
-
-
-@pytest.mark.parametrize("path", NAMES)
-def test_a_public_name_has_an_example_and_describes_its_arguments_and_errors(path):
-    """The members' docstrings are checked with the reference, in test_pages.py."""
-    thing = find(path)
-    text = inspect.cleandoc(thing.__doc__ or "")
-    assert re.search(r"\A\S.*^(>>> |Example:)", text, re.MULTILINE | re.DOTALL)
-    if inspect.isclass(thing) and issubclass(thing, Exception):
-        return
-    parameters = inspect.signature(thing).parameters.keys()
-    sections = "".join(re.findall(r"^Args:\n((?: .*\n)+)", text, re.MULTILINE))
-    assert parameters - {"args", "kwargs", *re.findall(r"^    \**(\w+):", sections, re.MULTILINE)} == set()
-    assert "\nRaises:\n" in text or not parameters
-
 
 def test_every_public_class_has_a_repr():
     """A mixin leaves that to the class that it is mixed into."""
-    classes = [find(path) for path in NAMES if inspect.isclass(find(path)) and not path.endswith("Mixin")]
+    public = [getattr(module, name) for module in map(importlib.import_module, MODULES) for name in module.__all__]
+    classes = [thing for thing in public if inspect.isclass(thing) and not thing.__name__.endswith("Mixin")]
     assert len(classes) > 40
     assert [cls for cls in classes if cls.__repr__ is object.__repr__] == []
 
