@@ -1,64 +1,174 @@
-"""Recognises today's sources among those that a run has had: by their data first, and then by their names."""
+"""Recognises today's shards among those that a run has had, by their content. Sources are known by their shards."""
 
 from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
 
-from megasamplers._values import differences
-from megasamplers.corpus.order import Source
+import numpy as np
+
+from megasamplers._values import differences, shown
+from megasamplers.corpus.account import Account
+from megasamplers.corpus.records import Shard, Source
 from megasamplers.errors import StateMismatchError
 
+_REMEDY = "Put new documents in a file of their own, and name unwanted ones in exclude"
 
-def matched(today: Sequence[Source], known: Sequence[Source], in_use: Sequence[int]) -> tuple[list[Source], list[int]]:
+
+def matched(today: Sequence[Source], saved: Account, turns: np.ndarray, data_of: Callable[[int], Any]) -> Account:
+    """`saved` with today's listing, from when its sources have had those `turns`.
+
+    `data_of` works out the fingerprint of one of today's shards that has none, by its number.
+    """
+    known, listing = _Known(saved, turns), [shard for source in today for shard in source.shards]
+    # State of version 2 knows a file only by its counts and that fingerprint.
+    counts = {one.data.get("tokens") for one in saved.shards if not one.content and isinstance(one.data, dict)}
+    for number, shard in enumerate(listing):
+        if shard.content and shard.data is None and shard.content.tokens in counts:
+            listing[number] = shard._replace(data=data_of(number))
+
+    places = known.claimed(listing)
+    shards, still_listed = list(saved.shards), {*places.values()}
+    for number, shard in enumerate(listing):
+        if number in places:
+            shards[places[number]] = _merged(shards[places[number]], shard)
+        else:
+            known.refuse_repeats(shard, still_listed)
+            places[number] = len(shards)
+            shards.append(shard)
+    listed_shards = [places[number] for number in range(len(listing))]
+    sources, listed = _sources(today, saved, listed_shards)
+    return saved.relisted(sources, shards, today, listed, listed_shards, turns.tolist())
+
+
+class _Known:
+    def __init__(self, account: Account, turns: np.ndarray) -> None:
+        self._account, self._shards, self._turns = account, account.shards, turns
+        self._by_data = self._index(lambda shard: shard.identity)
+        self._by_content = self._index(lambda shard: shard.content)
+
+    def _index(self, key: Callable[[Shard], Hashable]) -> dict[Hashable, list[int]]:
+        """Those in use come first."""
+        found = defaultdict(list)
+        for place in self._account.by_index.tolist():
+            found[key(self._shards[place])].append(place)
+        found.pop(None, None)
+        return found
+
+    def _same_data(self, shard: Shard) -> list[int]:
+        """A fingerprint samples the middle of a file too, so it decides where both have one."""
+        identity, alike = shard.identity, self._by_content.get(shard.content, [])
+        return [*self._by_data.get(identity, []), *(n for n in alike if not identity or self._shards[n].data is None)]
+
+    def claimed(self, listing: list[Shard]) -> dict[int, int]:
+        """The place of each shard that goes on, by its number today."""
+        places: dict[int, int] = {}
+        taken: set[int] = set()
+        choices = [[n for n in self._same_data(shard) if _same_rows(self._shards[n], shard)] for shard in listing]
+        # Copies of one file can only be told apart by name, so those that have kept their name choose first.
+        for needs_name in (True, False):
+            for number, shard in enumerate(listing):
+                for place in choices[number] if number not in places else ():
+                    if place not in taken and (not needs_name or self._shards[place].name == shard.name):
+                        places[number] = place
+                        taken.add(place)
+                        break
+        return places
+
+    @functools.cached_property
+    def _given(self) -> np.ndarray:
+        return self._account.given(self._turns)
+
+    @functools.cached_property
+    def _by_path(self) -> dict[Hashable, list[int]]:
+        return self._index(lambda shard: _path(shard.name))
+
+    @functools.cached_property
+    def _by_end(self) -> dict[str, dict[Hashable, list[int]]]:
+        heads, tails = self._index(lambda s: s.content and s.content.head), self._index(lambda s: s.content and s.content.tail)
+        return {"begins": heads, "ends": tails}
+
+    def _first_read(self, places: Iterable[int]) -> int | None:
+        return next((place for place in places if self._given[place]), None)
+
+    def refuse_repeats(self, new: Shard, still_listed: set[int]) -> None:
+        """Raises if a new shard holds tokens that an earlier one has given."""
+        if same_data := self._same_data(new):
+            overlapping = [n for n in same_data if not self._shards[n].is_apart_from(new)]
+            is_copy = any(_same_rows(self._shards[n], new) for n in overlapping)  # The sampler refuses that.
+            if not is_copy and (place := self._first_read(overlapping)) is not None:
+                how = f"has its rows made in another way: {_differences(self._shards[place], new)}"
+                raise self._refusal(new, how, place, "Restore the setting")
+            return
+        namesakes = (place for place in self._by_path.get(_path(new.name), []) if place not in still_listed)
+        if (place := self._first_read(namesakes)) is not None:
+            how = f"holds other data than before: {_differences(self._shards[place], new)}"
+            raise self._refusal(new, how, place, f"Restore it. {_REMEDY}")
+        for (verb, index), end in zip(self._by_end.items(), new.content[1:] if new.content else (), strict=False):
+            # Padding, or a preamble that several files have, is no evidence.
+            alike = [] if end.startswith("=") else index.get(end, [])
+            if len({self._shards[n].content for n in alike}) == 1 and (place := self._first_read(alike)) is not None:
+                name = shown(self._shards[place].name)
+                how = f"{verb} as {name} does, so it looks like that shard grown, filtered or merged"
+                raise self._refusal(new, how, place, f"List {name} as it was. {_REMEDY}")
+
+    def _refusal(self, new: Shard, how: str, place: int, remedy: str) -> StateMismatchError:
+        given, rows = int(self._given[place]), self._shards[place].rows
+        return StateMismatchError(
+            f"The shard {new.name} {how}.\nGoing on would repeat the tokens of up to {min(given, rows):,} of its "
+            f"{rows:,} rows. {remedy}. With strict=False it goes on regardless."
+        )
+
+
+def _same_rows(one: Shard, other: Shard) -> bool:
+    if (one.rows, one.options) == (other.rows, other.options):
+        return one.span == other.span or not (one.span and other.span)
+    if one.rows != other.rows or not (one.span and one.span == other.span and None in (one.data, other.data)):
+        return False
+    return one.options | {"split": 0} == other.options | {"split": 0}  # Another format may have no documents to count.
+
+
+def _merged(earlier: Shard, today: Shard) -> Shard:
+    """All that is known of it, under today's name."""
+    if earlier == today:
+        return earlier
+    rows = earlier if today.data is None else today
+    return rows._replace(name=today.name, content=today.content or earlier.content, span=today.span or earlier.span)
+
+
+def _differences(earlier: Shard, today: Shard) -> str:
+    shared = [key for key in ("options", "data", "span") if None not in (getattr(earlier, key), getattr(today, key))]
+    before, now = ({key: getattr(one, key) for key in (*shared, "rows")} for one in (earlier, today))
+    if earlier.content and today.content and "data" not in shared:
+        before, now = before | earlier.content._asdict(), now | today.content._asdict()
+    return "; ".join(differences(before, now))
+
+
+def _sources(today: Sequence[Source], saved: Account, listed_shards: list[int]) -> tuple[list[str], list[int]]:
     """All sources so far under their latest names, and the place of each of today's among them."""
-    if not known:
-        return list(today), list(range(len(today)))
-    by_data: dict[str, dict[int, Source]] = {}
-    for place in dict.fromkeys([*in_use, *range(len(known))]):
-        by_data.setdefault(known[place].identity, {})[place] = known[place]
-    by_name, sources = {source.name: place for place, source in enumerate(known)}, list(known)
-    by_name |= {known[place].name: place for place in in_use}
-    by_path = functools.cache(lambda: {_path(name): place for name, place in by_name.items()})
-    places: dict[int, int] = {}
-    unclaimed = {identity: dict(found) for identity, found in by_data.items()}
-    # Copies of one file can only be told apart by name, so those that have kept their name choose first.
-    for needs_name in (True, False):
-        for number, source in ((n, source) for n, source in enumerate(today) if n not in places):
-            free = unclaimed.get(source.identity, {})
-            choices = [by_name.get(source.name, -1)] if needs_name else free
-            if (found := next((n for n in choices if n in free and free[n][1:] == source[1:]), None)) is not None:
-                places[number], sources[found] = found, source
-                del free[found]
-    for number, source in ((n, source) for n, source in enumerate(today) if n not in places):
-        same_data = list(by_data.get(source.identity, {}).values())
-        overlapping = [earlier for earlier in same_data if not are_apart(earlier, source)]
-        if overlapping and all(earlier[1:] != source[1:] for earlier in overlapping):
-            raise _changed(source, overlapping[0], "has its rows made in another way", "Restore the setting")
-        if not same_data and (namesake := by_name.get(source.name, by_path().get(_path(source.name)))) is not None:
-            remedy = "Restore it, and put new documents in a file of their own, as another source"
-            raise _changed(source, known[namesake], "holds other data than before", remedy)
-        places[number] = len(sources)
-        sources.append(source)
-    return sources, [places[number] for number in range(len(today))]
+    numbers = [number for number, source in enumerate(today) for _ in source.shards]
+    homes, shared = saved.standing.source.tolist(), Counter[tuple[int, int]]()
+    for number, shard in zip(numbers, listed_shards, strict=True):
+        if shard < len(homes):
+            shared[number, homes[shard]] += saved.shards[shard].rows + 1
+    by_name = {name: place for place, name in enumerate(saved.sources)} | {saved.sources[n]: n for n in saved.listed}
+    claims = sorted(shared, key=lambda pair: (today[pair[0]].name != saved.sources[pair[1]], -shared[pair], pair))
+    claims += [(number, by_name[source.name]) for number, source in enumerate(today) if source.name in by_name]
+    names, places, taken = list(saved.sources), dict[int, int](), set[int]()
+    for number, place in claims:
+        if number not in places and place not in taken:
+            places[number], names[place] = place, today[number].name
+            taken.add(place)
+    for number, source in enumerate(today):
+        if number not in places:
+            places[number] = len(names)
+            names.append(source.name)
+    return names, [places[number] for number in range(len(today))]
 
 
 def _path(name: str) -> str:
-    """One spelling for a pair of files, whatever links lead to it. No two other names get the same."""
+    """One spelling for a shard, whatever links lead to it. No two other names get the same."""
     return os.path.realpath(os.path.expanduser(f"{name}.idx".replace("\0", "")))
-
-
-def _changed(source: Source, earlier: Source, how: str, remedy: str) -> StateMismatchError:
-    before, now = ({"options": each.options, "data": each.data, "rows": each.rows} for each in (earlier, source))
-    return StateMismatchError(
-        f"The source {source.name} {how}: {'; '.join(differences(before, now))}.\n"
-        f"Going on would repeat and skip tokens. {remedy}. With strict=False it goes on regardless."
-    )
-
-
-def are_apart(one: Source, other: Source) -> bool:
-    """Whether two sources with the same data use different documents of it."""
-    ranges = [each.options.get("split") if isinstance(each.options, dict) else None for each in (one, other)]
-    first, second = (ends if isinstance(ends, list) and len(ends) == 2 else None for ends in ranges)
-    return bool(first and second and (first[1] <= second[0] or second[1] <= first[0]))

@@ -41,6 +41,8 @@ class Order(abc.ABC):
     pads = False
     """Whether some positions hold padding, as negative indices. PretrainingSampler refuses such an order."""
 
+    state_version = 2  # Of the format in which state holds it.
+
     total_samples: int
     """The size of the dataset."""
     _epoch_size = 0  # If an epoch has another number of positions than total_samples.

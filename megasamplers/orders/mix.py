@@ -16,10 +16,10 @@ class Mix:
     Of the first n positions that reach a node in a stage, floor(phase + n x share) go left, where share is the left
     side's part of the node's weight. Each level is off by at most a half, so a source is never further than half the
     depth from its due. A phase is a half, or with `carry` what the stage before left over, so that a rare source gets
-    its due however short the stages are.
+    its due however short the stages are. With `earlier`, it goes on from that Mix's stage with the same first start.
     """
 
-    def __init__(self, starts: Sequence[int], weights: np.ndarray, carry: bool) -> None:
+    def __init__(self, starts: Sequence[int], weights: np.ndarray, carry: bool, earlier: Mix | None = None) -> None:
         self._starts, self.sources = np.array(starts, np.int64), weights.shape[1]
         level = np.zeros((len(weights), 1 << (self.sources - 1).bit_length()), weights.dtype)
         level[:, : self.sources] = weights
@@ -30,13 +30,17 @@ class Mix:
 
         self._levels: list[tuple[np.ndarray, np.ndarray]] = []  # From the root: shares and phases, by stage and node.
         counts = np.diff(self._starts)[:, None]  # What reaches each node in each stage but the last.
-        for share in shares:
-            phase = np.full(share.shape, _ONE, np.uint64)  # In units of 2^-64, so that sums wrap round at one.
+        stage = int(np.searchsorted(earlier._starts, starts[0])) if earlier else 0
+        for depth, share in enumerate(shares):
+            # In units of 2^-64, so that sums wrap round at one.
+            phase = np.full(share.shape, earlier._levels[depth][1][stage] if earlier else _ONE, np.uint64)
             if carry:
                 phase[1:] += np.cumsum(counts.astype(np.uint64) * np.uint64(2) * share[:-1], axis=0)
             self._levels.append((share, phase))
             counts = _to_children(counts, share[:-1], phase[:-1])
         self._before = np.concatenate([np.zeros((1, counts.shape[1]), np.int64), np.cumsum(counts, axis=0)])
+        if earlier:
+            self._before += earlier._before[stage]
 
     def deal(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each position, its source and how many earlier positions went to that source."""
@@ -65,7 +69,9 @@ class Mix:
         return all(np.array_equal(own, others) for own, others in counts)
 
     def position_of(self, source: int, turn: int) -> int | None:
-        """The inverse of `deal`, or None if the source never gets that far."""
+        """The inverse of `deal`, or None if the source never gets that far, or had that turn before the first start."""
+        if turn < self._before[0, source]:
+            return None
         stage = int(np.searchsorted(self._before[:, source], min(turn, _ONE - 1), "right")) - 1
         turn -= int(self._before[stage, source])
         for shares, phases in reversed(self._levels):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 from megasamplers._values import shown
 from megasamplers.errors import SamplerConfigError
@@ -11,20 +12,22 @@ from megasamplers.orders.base import mismatch, spec_of
 from megasamplers.orders.fitted import FittedOrder
 from megasamplers.orders.skipping import SkippingOrder, as_skipping
 
-T = TypeVar("T", bound=Order)
+Reader = Callable[[dict[str, Any]], Order]
+_READERS: dict[str, Reader] = {}
 _SOURCES = (SequentialOrder, BucketedOrder, RandpermOrder, ShuffledOrder, BlendedOrder)
 _KINDS: dict[str, Any] = {cls.kind: cls for cls in (*_SOURCES, FittedOrder, SkippingOrder)}
 
 
-def rebuildable(cls: type[T]) -> type[T]:
-    """For an order of ours that lives in another folder."""
-    _KINDS[cls.kind] = cls
-    return cls
+def rebuildable(kind: str) -> Callable[[Reader], Reader]:
+    """For the function that makes an order of ours, which lives in another folder, from its saved arguments."""
+    return lambda reader: _READERS.setdefault(kind, reader)
 
 
 def order_from_spec(spec: Any, live: Order | None = None) -> Order:
     """The inverse of `spec_of`. An order that can't be rebuilt, such as a user's, has to equal some part of `live`."""
     kind = spec.get("kind") if isinstance(spec, dict) else None
+    if isinstance(kind, str) and kind in _READERS:
+        return _READERS[kind]({name: value for name, value in spec.items() if name != "kind"})
     if isinstance(kind, str) and kind not in _KINDS and live:
         return _equal_part(spec, live)
     if not isinstance(kind, str) or kind not in _KINDS:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from megasamplers._values import MAX_SAMPLES
@@ -31,7 +31,7 @@ class Cursor:
     last_pass: Pass | None = None  # Since the last move.
     running: Pass | None = None
     handed_out: bool = False
-    amended: tuple[int, ...] = ()  # The positions from which the plan has changed since the last move.
+    amended: list[int] = field(default_factory=list)  # The positions from which the plan has changed since the last move.
     data: Identity | None = None  # Once a loader has said which dataset it is.
 
     @property
@@ -55,11 +55,12 @@ class Cursor:
     def move(self, count: int, plan: Plan | None = None) -> None:
         """Goes to `count`, and ends any pass."""
         self.count, self.plan, self.running, self.last_pass = count, plan or self.plan, None, None
-        self.amended, self.given, self.received = (), count, None
+        self.amended, self.given, self.received = [], count, None
 
     def amend(self, plan: Plan, position: int) -> None:
         """Changes what comes from `position` on, and lets a running pass go on."""
-        self.plan, self.amended = plan, (*self.amended, position)
+        self.plan = plan
+        self.amended.append(position)
 
     def following(self, this: Pass, source: Callable[[Plan, Pass], Iterator[Counted]]) -> Iterator[Counted]:
         """The batches of `source`, each from the plan in force when it is asked for."""

@@ -18,7 +18,7 @@ from megasamplers.sampling.layout import LAYOUTS, Layout
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.steps import Steps
 
-VERSION = 2
+VERSION = 3  # The latest.
 _FIRST_LAYOUTS = ("contiguous", "strided")
 _KEYS = ("version", "consumed_samples", "order", "steps", "layouts", "epoch_end")
 _CHECKSUMS = ("order_checksum", "history_checksum")
@@ -29,12 +29,12 @@ def write_state(plan: Plan, count: int, reached: int = 0) -> dict[str, Any]:
     """With `reached`, it also holds the layouts of a step that has been read up to there."""
     layouts = tuple(entry for entry in plan.layouts if entry[0] < max(count, reached, 1))
     plan = replace(plan, layouts=layouts)
-    return {"version": VERSION, "consumed_samples": count, **_with_checksums(plan)}
+    return {"version": plan.order.state_version, "consumed_samples": count, **_with_checksums(plan, spec_of(plan.order))}
 
 
-def _with_checksums(plan: Plan) -> dict[str, Any]:
+def _with_checksums(plan: Plan, spec: Any) -> dict[str, Any]:
     """A load takes over parts of the order unseen, so only these can show damage. The count is for users to edit."""
-    order = {"order": spec_of(plan.order)} | ({} if plan.data is None else {"data": json.loads(json.dumps(plan.data))})
+    order = {"order": spec} | ({} if plan.data is None else {"data": json.loads(json.dumps(plan.data))})
     history = {
         "steps": [list(stage) for stage in plan.steps.stages],
         "layouts": [[start, _fields(layout)] for start, layout in plan.layouts],
@@ -69,7 +69,7 @@ def read_plan(state: Mapping[str, Any], live: Order | None = None) -> Plan:
     try:
         check_size("it", dict(state), count_text=False)  # A large blend's names alone may be past the limit.
         order = order_from_spec(state["order"], live)
-        json.dumps(state.get("data"))
+        json.dumps([state["order"], state.get("data")], sort_keys=True)
         epoch_end = choice("epoch_end", state["epoch_end"], ("full", "padded", "short"))
         if epoch_end != "padded" and order.pads:
             raise SamplerConfigError(f"its order has padding, but epoch_end={epoch_end}.")
@@ -81,10 +81,8 @@ def read_plan(state: Mapping[str, Any], live: Order | None = None) -> Plan:
         raise StateMismatchError(f"The state is damaged or foreign: {error}") from None
     steps = Steps(stages, order.total_samples if epoch_end == "short" else None)
     plan = Plan(order, steps, layouts, epoch_end, data=state.get("data"))
-    if whole("version", state["version"]) > 1 or any(
-        key in state for key in _CHECKSUMS
-    ):  # The first release wrote neither.
-        due = _with_checksums(plan)
+    if whole("version", state["version"]) > 1 or state.keys() & {*_CHECKSUMS}:  # The first release wrote neither.
+        due = _with_checksums(plan, state["order"])
         if key := next((key for key in _CHECKSUMS if state.get(key) != due[key]), None):
             raise StateMismatchError(
                 f"The state is damaged or was edited: its {key} is {shown(state.get(key))}, but its contents give "
