@@ -11,6 +11,7 @@ STARTUP = Path(__file__).parent / "support/startup"
 PATH = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", str(STARTUP))]
 os.environ["PYTHONPATH"] = os.pathsep.join([str(STARTUP), *PATH])
 runpy.run_path(str(STARTUP / "sitecustomize.py"))
+FRAMEWORK_FOLDERS = "integrations", "docs"
 
 
 @pytest.fixture
@@ -18,6 +19,13 @@ def plain_python(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(PATH))
 
 
+def pytest_itemcollected(item):
+    """A test is quick unless it is long or in a folder of the frameworks. There, a few resumes are marked by hand."""
+    if item.path.parent.name not in FRAMEWORK_FOLDERS and not item.get_closest_marker("long"):
+        item.add_marker("quick")
+
+
+@pytest.hookimpl(trylast=True)  # After -m and -k have chosen.
 def pytest_collection_modifyitems(items):
     """Each of scripts/test's three workers begins on a third of this list, and then takes from the others' ends.
 
@@ -31,7 +39,7 @@ def pytest_collection_modifyitems(items):
         elif "server" in item.fixturenames:
             served.append(item)
         else:
-            (frameworks if item.path.parent.name in ("integrations", "docs") else rest).append(item)
+            (frameworks if item.path.parent.name in FRAMEWORK_FOLDERS else rest).append(item)
     for third in (served, long):
         room = max(len(items) // 3 - len(third), 0)
         third += rest[:room]

@@ -21,6 +21,7 @@ def faults(folder, *arguments):
     return status, command.stdout
 
 
+@pytest.mark.long
 def test_no_sample_is_repeated_or_missed_through_kills_at_random_moments(tmp_path):
     status, printed = faults(tmp_path, "--kills=9")
     assert status == 0, printed
@@ -29,12 +30,14 @@ def test_no_sample_is_repeated_or_missed_through_kills_at_random_moments(tmp_pat
     assert len(set(re.findall(r"ranks=\d", printed))) > 1
 
 
+@pytest.mark.long
 def test_the_same_kills_with_a_bare_count_are_caught(tmp_path):
     status, printed = faults(tmp_path, "--kills=2", "--bare-count")
     assert status == 1
     assert re.search(r"samples repeated +[1-9]\d*\nsamples missed +[1-9]", printed)
 
 
+@pytest.mark.long
 def test_no_token_is_repeated_or_lost_through_kills_edits_and_skips(tmp_path):
     ((_, script, *arguments),) = commands("faults")
     status, printed = faults(tmp_path, *arguments, "--kills=12")
@@ -57,6 +60,7 @@ def test_the_ledger_sees_a_token_that_comes_early_or_never(monkeypatch, steps, r
     assert (len(ledger.repeated), len(ledger.lost)) == (repeated, lost)
 
 
+@pytest.mark.long
 def test_edits_with_a_bare_count_are_caught(tmp_path):
     status, printed = faults(tmp_path, "--sampler=corpus", "--kills=1", "--bare-count")
     assert status == 1

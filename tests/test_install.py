@@ -6,6 +6,8 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from tests.support.peers import ROOT, python_with
 
 APP = """
@@ -39,6 +41,7 @@ def test_without_a_compiler_the_sdist_still_gives_a_whole_working_wheel(tmp_path
     assert "Python twin" in output
 
 
+@pytest.mark.long
 def test_configs_work_with_the_newest_hydra_and_omegaconf():
     command = [python_with("newest"), "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/config"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

@@ -49,6 +49,7 @@ def namespaces():
         yield names
 
 
+@pytest.mark.long
 def test_a_run_that_loses_a_node_goes_on_with_the_other_to_the_same_steps(tmp_path, namespaces):
     job, checkpoint = scenario_of("data.max_samples=200").unbroken.job, tmp_path / "checkpoint.pt"
 

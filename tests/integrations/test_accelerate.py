@@ -138,6 +138,7 @@ def train(folder, resume_from=None, workers=0, **settings):
 
 
 @pytest.mark.parametrize(("before", "after", "workers"), [(1, 2, 0), (2, 1, 1)])
+@pytest.mark.quick
 def test_load_state_goes_on_with_the_same_steps_and_weights(on_ranks, tmp_path, before, after, workers):
     steps, weights = on_ranks(before, train(tmp_path, None, workers), gradient_accumulation_steps=4 // before)[0]
     assert list(steps) == list(range(8, 57, 8))

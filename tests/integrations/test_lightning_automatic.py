@@ -141,6 +141,7 @@ def test_settings_that_disagree_with_the_sampler_give_what_lightning_alone_gives
     assert watched.validations == alone.validations
 
 
+@pytest.mark.quick
 def test_two_processes_and_one_resume_each_other_with_lightnings_default_for_distributed_samplers(t, tmp_path):
     names = ["steps_agree", "workers", "dataloader_iter"]
     cases = [*(case_named(t, name) for name in names), t.Case(size=24, sampler=NO_STEPS, loader=plain, accumulate=4)]

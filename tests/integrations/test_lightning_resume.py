@@ -128,6 +128,7 @@ def test_every_way_to_accumulate_a_ramp_up_gives_the_weights_of_whole_batches(tr
     training.check_same(whole, training.fit(case), 0)
 
 
+@pytest.mark.quick
 def test_a_ramp_up_resumes_on_ranks_that_its_first_size_is_too_small_for(training, tmp_path):
     case = training.Case(sampler={"global_batch_size": "0:2 4:8"}, trainer={"max_steps": 6})
     alone = training.fit(case, tmp_path)

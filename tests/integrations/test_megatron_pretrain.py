@@ -46,6 +46,7 @@ def test_with_no_keys_tokens_and_losses_are_stocks_even_with_dropout(server, sto
 
 
 @pytest.mark.parametrize(("form", "sizes"), [("torch", (1, 4)), ("torch_dist", (4, 1))])
+@pytest.mark.quick
 def test_a_cyclic_run_that_stock_began_goes_on_with_other_ranks_and_stock_loads_it_again(server, stock, form, sizes):
     run = f"{CYCLIC} --ckpt-format {form}"
     jobs = [server.pretrain(f"{run} {until(3)}", 2)]
@@ -152,6 +153,7 @@ def test_a_checkpoint_for_a_rerun_is_at_megatrons_count_though_the_step_was_read
     assert resumed == {iteration: stock(RUN, 1).seen()[iteration] for iteration in (3, 4, 5)}
 
 
+@pytest.mark.quick
 def test_a_corpus_goes_on_with_other_weights_sources_length_and_ranks_and_repeats_no_token(server):
     edits = [
         (until(6), 2, ""),

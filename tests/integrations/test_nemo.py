@@ -61,6 +61,7 @@ def forked(size, function):
 @pytest.mark.parametrize(
     ("name", "before", "after"), [("sampler_node", 1, 2), ("deferred", 2, 1), ("megatron_style", 2, 2)]
 )
+@pytest.mark.quick
 def test_exp_manager_resumes_exactly_on_another_number_of_processes(n, tmp_path_factory, name, before, after):
     cfg, folder = CONFIGS[name], tmp_path_factory.mktemp("run")
     unbroken = forked(before, lambda: n.fit(cfg))

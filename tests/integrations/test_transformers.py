@@ -34,6 +34,7 @@ def rows_of(result):
     return [step.rows for step in result.steps.values()]
 
 
+@pytest.mark.quick
 def test_a_run_killed_in_each_epoch_resumes_on_one_process_and_on_two(f, tmp_path):
     unbroken = f.on_ranks(1, lambda: f.fit(tmp_path / "unbroken"))
     assert rows_of(unbroken) == steps_of(f, 8)  # 66 samples hold 8 steps.

@@ -53,6 +53,7 @@ def test_the_default_rehearsal_agrees_listens_only_on_loopback_and_leaves_nothin
     assert last < 0.7 * first
 
 
+@pytest.mark.long
 def test_a_bare_count_on_other_ranks_shows_its_repeats_and_exits_1(tmp_path):
     text = tmp_path / "mes données [v2].txt"
     text.write_text("".join(f"Línea {number} del texto.\r\n" for number in range(1000)), encoding="utf-8-sig")
