@@ -118,7 +118,7 @@ MUTANTS = {
         "orders/fitted.py", '("seed", "block_size")', '("block_size",)', "compat/test_differences.py another_seed"
     ),
     "a cut is off by one": Mutant(
-        "orders/skipping.py",
+        "orders/base.py",
         'positions, "right")',
         'positions, "left")',
         "sampling/test_engine.py skipped_steps_vanish",

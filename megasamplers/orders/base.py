@@ -1,4 +1,4 @@
-"""What every order shares."""
+"""What every order shares, which includes having ranges cut out."""
 
 from __future__ import annotations
 
@@ -6,13 +6,16 @@ import abc
 import hashlib
 import inspect
 import json
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 from typing import Any, ClassVar
 
 import numpy as np
 
 from megasamplers._values import MAX_SAMPLES, shown, whole
 from megasamplers.errors import SamplerConfigError, StateMismatchError
+from megasamplers.orders.positions import checked_positions, checked_ranges, merged
 
 
 class Order(abc.ABC):
@@ -61,7 +64,7 @@ class Order(abc.ABC):
         Args:
             positions: A range, or a list or array of integers from 0 to 2^62.
         """
-        array = _checked_positions(positions)
+        array = checked_positions(positions)
         return self.indices_at(array.ravel()).reshape(array.shape) if array.size else np.empty(array.shape, np.int64)
 
     def locate(self, index: int, epoch: int = 0) -> int | None:
@@ -80,8 +83,6 @@ class Order(abc.ABC):
         >>> SequentialOrder(10).skipping([(2, 4)]).take(range(4)).tolist()
         [0, 1, 4, 5]
         """
-        from megasamplers.orders.skipping import SkippingOrder
-
         order = SkippingOrder(self, ranges)
         return order if order.ranges else self
 
@@ -143,6 +144,75 @@ class Order(abc.ABC):
         super().__setattr__(name, value)
 
 
+class SkippingOrder(Order):
+    """What `order.skipping` returns. Cuts of cuts are flattened, so `ranges` always counts in the uncut `order`."""
+
+    kind = "skipping"
+    arguments = ("order", "ranges")
+
+    def __init__(self, order: Order, ranges: Iterable[Sequence[int]]) -> None:
+        cuts = checked_ranges("ranges", ranges)
+        if isinstance(order, SkippingOrder):
+            cuts = [*order.ranges, *((order.uncut(start), order.reached(stop)) for start, stop in cuts)]
+            order = order.order
+        self.order: Order = order
+        self.ranges = merged(cuts)
+        self.total_samples, self.strided, self.pads = order.total_samples, order.strided, order.pads
+        self._removed = [0, *accumulate(stop - start for start, stop in self.ranges)]
+        self._seams = [start - removed for (start, _), removed in zip(self.ranges, self._removed, strict=False)]
+        whole("the number of skipped samples", self._removed[-1], 0, 2**62 - 1)
+
+    def uncut(self, position: int) -> int:
+        """Where `position` was before the cuts."""
+        return position + self._removed[bisect_right(self._seams, position)]
+
+    def reached(self, position: int) -> int:
+        """How far the uncut order has got. A cut that begins exactly here has touched nothing, and may still change."""
+        return self.uncut(position - 1) + 1 if position else 0
+
+    def after_cuts(self, position: int) -> int:
+        """How many positions below `position` of the uncut order are left."""
+        begun = bisect_right(self.ranges, position, key=lambda cut: cut[0])
+        return max(position, self.ranges[begun - 1][1] if begun else 0) - self._removed[begun]
+
+    def epoch_at(self, position: int) -> int:
+        return self.order.epoch_at(self.uncut(position))
+
+    def epoch_start(self, epoch: int) -> int:
+        return self.after_cuts(self.order.epoch_start(epoch))
+
+    def indices_at(self, positions: np.ndarray) -> np.ndarray:
+        return self.order.indices_at(self._all_uncut(positions))
+
+    def sample_epochs(self, positions: np.ndarray) -> np.ndarray:
+        return self.order.sample_epochs(self._all_uncut(positions))
+
+    def _all_uncut(self, positions: np.ndarray) -> np.ndarray:
+        return positions + np.array(self._removed)[np.searchsorted(self._seams, positions, "right")]
+
+    def position_of(self, index: int, epoch: int) -> int | None:
+        position = self.order.position_of(index, epoch)
+        return (
+            None if position is None or self.uncut(self.after_cuts(position)) != position else self.after_cuts(position)
+        )
+
+    def continuing(self, saved: Order, position: int) -> Order:
+        earlier = SkippingOrder(saved, ())
+        reached = earlier.reached(position)
+        were, are = ([cut for cut in order.ranges if cut[0] < reached] for order in (earlier, self))
+        if were != are:
+            raise mismatch(f"the ranges skipped before position {position}", were, are)
+        order = self.order.continuing(earlier.order, reached)
+        for start, stop in self.ranges:
+            if start >= reached and not order.mixes_alike(earlier.order, start, stop):
+                raise StateMismatchError(
+                    f"The mix was edited before a skip that is still to come, so positions {start} to {stop} would "
+                    "hold other samples than those that were to be left out.\nPut the new weights in changes, from "
+                    f"position {stop} on. Or train past the skip, save a checkpoint, and edit the mix then."
+                )
+        return order.skipping(self.ranges)
+
+
 def spec_of(order: Order) -> dict[str, Any]:
     """Enough, in JSON types, to build `order` again or to recognise it."""
     return json.loads(_spec_text(order))
@@ -195,26 +265,6 @@ def groups(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray | slice]]:
     places = np.argsort(labels.astype(np.uint16) if labels.max() < 2**16 else labels, kind="stable")
     for group in np.split(places, np.flatnonzero(np.diff(labels[places])) + 1):
         yield int(labels[group[0]]), group
-
-
-def _checked_positions(positions: Any) -> np.ndarray:
-    if isinstance(positions, range):
-        bounds = (positions[0], positions[-1]) if positions else ()
-    else:
-        positions = np.asarray(positions)
-        if positions.size and positions.dtype.kind not in "iu":
-            raise SamplerConfigError(f"positions must be integers from 0 to 2^62, but they are {positions.dtype}.")
-        bounds = (int(positions.min()), int(positions.max())) if positions.size else ()
-    for bound in bounds:
-        whole("position", bound)
-    if isinstance(positions, range):
-        # np.arange(start, stop, step) works out its length in floats, and is off by one for large steps.
-        array = np.arange(len(positions), dtype=np.int64)
-        if bounds:
-            array *= positions.step if len(array) > 1 else 1
-            array += positions.start
-        return array
-    return positions.astype(np.int64, copy=False)
 
 
 def digest(values: np.ndarray) -> str:

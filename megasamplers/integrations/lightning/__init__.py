@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from megasamplers._lightning_hook import (
+from megasamplers._lightning_parts import (
     DEEPSPEED_HOOK,
     STATE_KEY,
     holds_sampler,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from megasamplers._lightning_hook import holds_sampler, sampler_of, small_parts
+from megasamplers._lightning_parts import holds_sampler, sampler_of, small_parts
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.integrations.lightning import SamplerCheckpoint, loop
 from megasamplers.integrations.lightning.loaders import resumable, training_loaders

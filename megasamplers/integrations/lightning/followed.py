@@ -10,7 +10,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from megasamplers._lightning_hook import sampler_of
+from megasamplers._lightning_parts import sampler_of
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.integrations.lightning.loaders import passes_batches_on, training_loaders
 from megasamplers.integrations.lightning.run import FitRun

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from megasamplers._lightning_hook import sampler_of
+from megasamplers._lightning_parts import sampler_of
 from megasamplers.datasets.identity import introduce
 from megasamplers.loading.loader import ResumableLoader
 from megasamplers.loading.options import options_of

@@ -6,7 +6,7 @@ import abc
 import copy
 from typing import Any
 
-from megasamplers._lightning_hook import sampler_of
+from megasamplers._lightning_parts import sampler_of
 from megasamplers.errors import StateMismatchError
 from megasamplers.integrations.lightning.loop import FitLoop, set_metrics
 from megasamplers.integrations.lightning.saved import AFTER_EPOCH, AFTER_STEP, Place, Saved, step_sizes

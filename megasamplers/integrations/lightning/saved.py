@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from megasamplers._lightning_hook import small_parts
+from megasamplers._lightning_parts import small_parts
 from megasamplers._values import choice, flag, listed, shown, whole
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.integrations.lightning.loop import calls_in, takes_iterator

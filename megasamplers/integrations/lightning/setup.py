@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from megasamplers._lightning_hook import sampler_of
+from megasamplers._lightning_parts import sampler_of
 from megasamplers.errors import SamplerConfigError
 from megasamplers.integrations.lightning.loaders import training_loaders
 from megasamplers.integrations.lightning.loop import accumulates

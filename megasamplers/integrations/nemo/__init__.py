@@ -13,7 +13,7 @@ from typing import Any
 
 from omegaconf import OmegaConf, open_dict
 
-from megasamplers._lightning_hook import STATE_KEY
+from megasamplers._lightning_parts import STATE_KEY
 from megasamplers.config import build_dataloader
 from megasamplers.config.nemo import (
     EPOCH_END_KEYS,

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from megasamplers._lightning_hook import sampler_of
+from megasamplers._lightning_parts import sampler_of
 from megasamplers.compat.nemo2 import add_megatron_sampler
 from megasamplers.config import build_dataloader
 from megasamplers.config.nemo import loader_settings, sampler_node
