@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 _HOOKS = {  # By event, and by the package that has called.
-    "sampler_iterated": {"torch": "dataloader:counting_arrivals", "torchdata": "torchdata:stateful_pass"},
+    "sampler_iterated": {"torch": "dataloader:counting_arrivals", "torchdata": "torchdata:StatefulPass"},
     "sampler_probed": {"accelerate": "accelerate.probes:check_prepared"},
     "loader_probed": {"accelerate": "accelerate.probes:answer_probe"},
     "loader_measured": {"transformers": "accelerate.probes:refuse_plain_trainer"},

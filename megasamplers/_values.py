@@ -7,6 +7,7 @@ import difflib
 import numbers
 import re
 import reprlib
+import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from decimal import Decimal, InvalidOperation
 from typing import Any
@@ -49,6 +50,25 @@ def all_or_nothing(*objects: Any) -> Iterator[None]:
             vars(each).clear()
             vars(each).update(attributes)
         raise
+
+
+@contextlib.contextmanager
+def replaced(owner: object, **attributes: object) -> Iterator[None]:
+    """Gives an object or a class other attributes for a while."""
+    with contextlib.ExitStack() as undo:
+        for name, value in attributes.items():
+            if name in vars(owner):
+                undo.callback(setattr, owner, name, vars(owner)[name])
+            else:
+                undo.callback(delattr, owner, name)
+            setattr(owner, name, value)
+        yield
+
+
+def is_a(value: Any, module: str, name: str) -> bool:
+    """`isinstance`, without importing the class: if its module was never imported, nothing is one."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return isinstance(kind, type) and isinstance(value, kind)
 
 
 def number(name: str, value: Any) -> Decimal:

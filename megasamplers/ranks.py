@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from megasamplers._values import shown, whole
+from megasamplers._values import is_a, shown, whole
 from megasamplers.errors import SamplerConfigError
 
 _LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
@@ -83,10 +83,10 @@ def find_ranks(rank: int | None, size: int | None, group: Any = None, earlier: R
 def _discover(group: Any) -> Ranks:
     # A library that was never imported has no groups, so there is no need to pay for importing it.
     dist = sys.modules.get("torch.distributed")
-    if _is_mesh(group):
+    if is_a(group, "torch.distributed.device_mesh", "DeviceMesh"):
         return _place_in(group, _GIVEN)
     if group is not None:
-        if not (dist and isinstance(group, dist.ProcessGroup)):
+        if not is_a(group, "torch.distributed", "ProcessGroup"):
             raise SamplerConfigError(
                 f"group={shown(group)} must be a process group that this process belongs to, or a DeviceMesh."
             )
@@ -111,7 +111,7 @@ def data_parallel_group(group: Any = None) -> Any:
     if found.source == _MEGATRON:
         return megatron_state().get_data_parallel_group()
     group = _trainers_mesh() if found.source == _MESH else group
-    if not _is_mesh(group):
+    if not is_a(group, "torch.distributed.device_mesh", "DeviceMesh"):
         return group
     dimensions = _data_dimensions(group, found.source)
     if len(dimensions) > 1:  # PyTorch has no public way to join dimensions.
@@ -133,11 +133,6 @@ def megatron_state() -> Any:
 
 def _trainers_mesh() -> Any:
     return next((mesh for find in reversed(mesh_finders) if (mesh := find()) is not None), None)
-
-
-def _is_mesh(group: Any) -> bool:
-    module = sys.modules.get("torch.distributed.device_mesh")
-    return module is not None and isinstance(group, module.DeviceMesh)
 
 
 def _place_in(mesh: Any, source: str) -> Ranks:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from megasamplers._values import flag, shown
+from megasamplers._values import flag
 from megasamplers.config.samplers import keys_of, name_in
-from megasamplers.config.settings import flat_settings, without_group_defaults
+from megasamplers.config.settings import flat_settings, sampler_node
 from megasamplers.errors import SamplerConfigError
 from megasamplers.loading.options import WORKER_OPTIONS
 from megasamplers.sampling.settings import ORIGINALS
@@ -117,14 +117,6 @@ def _first(key: str, nodes: list[Any]) -> Any:
 def _micro(split: Mapping[str, Any]) -> Any:
     """NeMo's speech models call it batch_size."""
     return _first("micro_batch_size", [split, {"micro_batch_size": split.get("batch_size")}])
-
-
-def sampler_node(node: Any) -> dict[str, Any]:
-    if isinstance(node, str):
-        return {"name": node}
-    if node is not None and not isinstance(node, Mapping):
-        raise SamplerConfigError(f"sampler={shown(node)} must be a sampler's name, or a node with its settings.")
-    return without_group_defaults(flat_settings(node or {}, {}))
 
 
 def _named_by_nemo(split: Mapping[str, Any], dataloader_type: Any) -> dict[str, Any]:

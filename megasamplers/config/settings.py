@@ -40,10 +40,18 @@ def flat_settings(config: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
     return settings | {key: _plain(overrides, key) for key in overrides}
 
 
+def sampler_node(node: Any) -> dict[str, Any]:
+    """What a trainer is given as `sampler`: a name, a config or None."""
+    if isinstance(node, str):
+        return {"name": node}
+    if not (node is None or isinstance(node, Mapping) or dataclasses.is_dataclass(node)):
+        raise SamplerConfigError(f"sampler={shown(node)} must be a sampler's name, or a node with its settings.")
+    return without_group_defaults(flat_settings(node or {}, {}))
+
+
 def without_group_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     """Hydra's group fills in the worker options for programs to read. A trainer's own values come before those."""
-    from_group = "default_micro_batch_size" in settings
-    unset = WORKER_OPTIONS if from_group else ()
+    unset = WORKER_OPTIONS if "default_micro_batch_size" in settings else ()
     return {key: value for key, value in settings.items() if value is not None and (value or key not in unset)}
 
 

@@ -7,12 +7,11 @@ from __future__ import annotations
 
 import hashlib
 import os
-import sys
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from megasamplers._values import MAX_DEPTH, differences
+from megasamplers._values import MAX_DEPTH, differences, is_a
 from megasamplers.datasets.protocols import knows_epochs
 from megasamplers.errors import StateMismatchError
 from megasamplers.sampling.plan import Plan
@@ -73,10 +72,10 @@ def _difference(before: dict[str, Any], view: Any) -> str:
 def _sample(view: Any, rows: int | None = None) -> dict[str, Any]:
     rows = len(view) if rows is None else rows
     places = sorted({(rows - 1) * place // (_ROWS - 1) for place in range(_ROWS)}) if rows else []
-    if _is_a(view, "datasets", "Dataset"):
+    if is_a(view, "datasets", "Dataset"):
         table = view.with_format("arrow")[places]  # As stored: no transform runs, and no image is decoded.
         kind, parts = "a table", {name: _digest(table[name].to_pylist()) for name in table.column_names}
-    elif _is_a(view, "torch.utils.data", "Subset"):
+    elif is_a(view, "torch.utils.data", "Subset"):
         kind, parts = "a Subset", {"indices": _digest([_plain(view.indices[place]) for place in places])}
     else:
         kind, parts = "a dataset of ours", {"fingerprint": _digest(view.fingerprint)}
@@ -102,15 +101,10 @@ def _without_folders(value: Any) -> Any:
     return os.path.basename(value) if isinstance(value, str) and os.path.isabs(value) else value
 
 
-def _is_a(dataset: Any, module: str, name: str) -> bool:
-    kind = getattr(sys.modules.get(module), name, None)  # If it was never imported, this is none of its datasets.
-    return isinstance(kind, type) and isinstance(dataset, kind)
-
-
 def _views_in(dataset: Any) -> Iterator[Any]:
     for part in parts_of(dataset):
         has_fingerprint = part is not dataset and knows_epochs(part) and getattr(part, "fingerprint", None) is not None
-        if has_fingerprint or _is_a(part, "datasets", "Dataset") or _is_a(part, "torch.utils.data", "Subset"):
+        if has_fingerprint or is_a(part, "datasets", "Dataset") or is_a(part, "torch.utils.data", "Subset"):
             yield part
 
 
@@ -121,7 +115,7 @@ def parts_of(dataset: Any, seen: set[int] | None = None, depth: int = 0) -> Iter
     yield dataset
     has_fingerprint = knows_epochs(dataset) and getattr(dataset, "fingerprint", None) is not None
     chooses_epochs = hasattr(getattr(dataset, "__dict__", {}).get("order"), "sample_epochs")
-    if depth == MAX_DEPTH or has_fingerprint or chooses_epochs or _is_a(dataset, "datasets", "Dataset"):
+    if depth == MAX_DEPTH or has_fingerprint or chooses_epochs or is_a(dataset, "datasets", "Dataset"):
         return
     attributes = getattr(dataset, "__dict__", {})
     listed = attributes.get("datasets")

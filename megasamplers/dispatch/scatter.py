@@ -31,9 +31,6 @@ class Parcel(NamedTuple):
         packer.dump(value)
         return cls(stream.getvalue(), packer.tensors)
 
-    def unpack(self, place: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-        return _Unpacker(self, place).load()
-
 
 class _Packer(pickle.Pickler):
     def __init__(self, stream: io.BytesIO) -> None:
@@ -87,7 +84,7 @@ class Scatter:
             parcel = self._receive()
         device = device or torch.device("cpu")
         non_blocking = non_blocking and device.type != "cpu"  # Nothing would wait for a copy from a GPU to the host.
-        value = parcel.unpack(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        value = _Unpacker(parcel, lambda tensor: tensor.to(device, non_blocking=non_blocking)).load()
         if isinstance(value, _Failure):
             raise value.error from RuntimeError(f"The rank that reads failed:\n{value.trace}")
         return value

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from megasamplers._adapters import frame_of
-from megasamplers.integrations.torchdata import stateful_pass
+from megasamplers.integrations.torchdata import StatefulPass
 from megasamplers.sampling.cursor import Cursor
 from megasamplers.sampling.plan import Pass
 from megasamplers.sampling.sampler import Sampler, cursor_of
@@ -18,7 +18,7 @@ def counting_arrivals(caller: FrameType, sampler: Sampler, batches: Generator[An
     """Keeps the sampler's count at what the loader has delivered."""
     reader = caller.f_locals.get("self")
     if type(reader).__module__.startswith("torchdata."):  # It takes the sampler's state as it reads ahead.
-        return stateful_pass(caller, sampler, batches)
+        return StatefulPass(caller, sampler, batches)
     if not frame_of(caller, "torch.utils.data.dataloader", "_reset", within=1):
         return batches
     ahead = (getattr(reader, "_prefetch_factor", 0) or 0) * getattr(reader, "_num_workers", 0)

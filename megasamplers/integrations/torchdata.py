@@ -11,19 +11,14 @@ from typing import Any
 from megasamplers._adapters import frame_of
 from megasamplers._values import flag, whole
 from megasamplers.errors import StateMismatchError
-from megasamplers.sampling.protocols import Control
 from megasamplers.sampling.sampler import Sampler, control_of
 
 
-def stateful_pass(caller: FrameType, sampler: Sampler, batches: Generator[Any, None, None]) -> Iterator[Any]:
-    return _StatefulPass(control_of(sampler, planned=False), batches)
-
-
-class _StatefulPass(Iterator[Any]):
+class StatefulPass(Iterator[Any]):
     """Without it, a loader restored at the end of a pass would prefetch from the next pass and then throw that away."""
 
-    def __init__(self, control: Control, batches: Generator[Any, None, None]) -> None:
-        self._control, self.close = control, batches.close
+    def __init__(self, caller: FrameType, sampler: Sampler, batches: Generator[Any, None, None]) -> None:
+        self._control, self.close = control_of(sampler, planned=False), batches.close
         self._batches: Iterator[Any] = batches
         self._finished = False
 

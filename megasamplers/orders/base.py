@@ -156,7 +156,7 @@ class SkippingOrder(Order):
             cuts = [*order.ranges, *((order.uncut(start), order.reached(stop)) for start, stop in cuts)]
             order = order.order
         self.order: Order = order
-        self.ranges = merged(cuts)
+        self.ranges: tuple[tuple[int, int], ...] = merged(cuts)
         self.total_samples, self.strided, self.pads = order.total_samples, order.strided, order.pads
         self._removed = [0, *accumulate(stop - start for start, stop in self.ranges)]
         self._seams = [start - removed for (start, _), removed in zip(self.ranges, self._removed, strict=False)]

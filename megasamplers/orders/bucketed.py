@@ -17,7 +17,7 @@ _MAX_ENTRIES = 2**32 - 1
 class _TorchOrder(Order):
     strided = True  # With as many ranks as buckets, that keeps each rank inside its own bucket, as NVIDIA's does.
 
-    def __init__(self, total_samples: int, num_buckets: int, seed: int) -> None:
+    def __init__(self, total_samples: int, num_buckets: int, seed: int = 0) -> None:
         self.total_samples = whole("total_samples", total_samples, 1)
         self.num_buckets = whole("num_buckets", num_buckets, 1, self.total_samples)
         self.seed = whole("seed", seed, -(2**63), 2**64 - 1)
@@ -76,9 +76,6 @@ class BucketedOrder(_TorchOrder):
 
     kind = "bucketed"
     arguments = ("total_samples", "num_buckets", "seed")
-
-    def __init__(self, total_samples: int, num_buckets: int, seed: int = 0) -> None:
-        super().__init__(total_samples, num_buckets, seed)
 
 
 class RandpermOrder(_TorchOrder):

@@ -254,10 +254,6 @@ def cursor_of(sampler: Sampler, planned: bool = True) -> Cursor:
     return sampler._planned() if planned else sampler._cursor
 
 
-def settings_of(sampler: Sampler) -> Settings:
-    return sampler._settings
-
-
 def edit(sampler: Sampler, **changes: Any) -> None:
     sampler._edit(**changes)
 

@@ -25,14 +25,13 @@ from megasamplers._values import flag, optional_whole
 from megasamplers.errors import SamplerConfigError
 from megasamplers.integrations.lightning import loop
 from megasamplers.integrations.lightning.followed import FollowedRun
-from megasamplers.integrations.lightning.loaders import flattened, resumable, training_loaders
+from megasamplers.integrations.lightning.loaders import resumable, rewind, samplers_in, training_loaders
 from megasamplers.integrations.lightning.run import FitRun
 from megasamplers.integrations.lightning.saved import Saved, read_older, read_own, step_sizes
 from megasamplers.integrations.lightning.setup import check_ranks, derived_accumulation, only_loader
 from megasamplers.integrations.lightning.steered import SteeredRun
-from megasamplers.loading.loader import ResumableLoader
 from megasamplers.ranks import mesh_finders
-from megasamplers.sampling.sampler import Sampler, control_of
+from megasamplers.sampling.sampler import control_of
 
 __all__ = ["SamplerCheckpoint"]
 
@@ -266,13 +265,13 @@ class SamplerCheckpoint(_Callback):
             self._run.paid("validation")
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        _rewind(trainer.val_dataloaders)
+        rewind(trainer.val_dataloaders)
 
     def on_test_end(self, trainer: Any, pl_module: Any) -> None:
-        _rewind(trainer.test_dataloaders)
+        rewind(trainer.test_dataloaders)
 
     def _check_evaluation(self, trainer: Any, loaders: Any) -> None:
-        for sampler in _samplers_in(loaders):
+        for sampler in samplers_in(loaders):
             if trainer.state.fn == "fit" and any(sampler is sampler_of(own) for own in training_loaders(trainer)):
                 raise SamplerConfigError(
                     "Validation would move the training loader's sampler. Give it an EvaluationSampler of its own."
@@ -294,14 +293,3 @@ def saved_by(callback: SamplerCheckpoint) -> Saved:
 def _splits(stock: Callable[[Any], bool], loader: Any) -> bool:
     """Whether Lightning is to add a DistributedSampler. Ours already give each rank its share."""
     return not holds_sampler(loader) and stock(loader)
-
-
-def _samplers_in(loaders: Any) -> list[Sampler]:
-    return [loader.batch_sampler for loader in flattened(loaders) if isinstance(loader, ResumableLoader)]
-
-
-def _rewind(loaders: Any) -> None:
-    """A training sampler goes on where it stopped, so that each validation would see other samples."""
-    for sampler in _samplers_in(loaders):
-        if not control_of(sampler, planned=False).from_zero:
-            sampler.consumed_samples = 0

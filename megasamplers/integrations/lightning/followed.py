@@ -14,7 +14,7 @@ from megasamplers._lightning_parts import sampler_of
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.integrations.lightning.loaders import passes_batches_on, training_loaders
 from megasamplers.integrations.lightning.run import FitRun
-from megasamplers.integrations.lightning.saved import AFTER_EPOCH, AFTER_STEP, Epoch, Place, Saved
+from megasamplers.integrations.lightning.saved import AFTER_EPOCH, Epoch, Place, Saved
 from megasamplers.sampling.plan import Plan, Start
 from megasamplers.sampling.sampler import control_of, fits
 from megasamplers.sampling.state import read_plan, write_state
@@ -211,9 +211,6 @@ class FollowedRun(FitRun):
                 "would leave out other samples than those of the steps in the Trainer's log.\nSet "
                 f"accumulate_grad_batches={self._plan.batches_in_step()}, or use skip_samples."
             )
-
-    def _after_batch(self) -> None:
-        self.paid(*AFTER_STEP)
 
     def end_epoch(self) -> None:
         if self._epoch_was_cut_short():  # The model has asked for that.

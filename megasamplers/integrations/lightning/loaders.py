@@ -11,7 +11,7 @@ from megasamplers._lightning_parts import sampler_of
 from megasamplers.datasets.identity import introduce
 from megasamplers.loading.loader import ResumableLoader
 from megasamplers.loading.options import options_of
-from megasamplers.sampling.sampler import control_of, has_own_loop
+from megasamplers.sampling.sampler import Sampler, control_of, has_own_loop
 
 
 def flattened(loaders: Any) -> list[Any]:
@@ -49,3 +49,14 @@ def passes_batches_on(loader: Any) -> bool:
     """Whether it is known to yield each of its sampler's batches in turn, however far it reads ahead."""
     module = getattr(type(loader).__iter__, "__module__", "")
     return module.startswith(("torch.", "torchdata.")) and getattr(loader, "in_order", True)
+
+
+def samplers_in(loaders: Any) -> list[Sampler]:
+    return [loader.batch_sampler for loader in flattened(loaders) if isinstance(loader, ResumableLoader)]
+
+
+def rewind(loaders: Any) -> None:
+    """A training sampler goes on where it stopped, so that each validation would see other samples."""
+    for sampler in samplers_in(loaders):
+        if not control_of(sampler, planned=False).from_zero:
+            sampler.consumed_samples = 0

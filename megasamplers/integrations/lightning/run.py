@@ -119,9 +119,9 @@ class FitRun(abc.ABC):
     @abc.abstractmethod
     def check_batch(self) -> None: ...
 
-    @abc.abstractmethod
     def _after_batch(self) -> None:
         """Any validation is over."""
+        self.paid(*AFTER_STEP)
 
     @abc.abstractmethod
     def end_epoch(self) -> None: ...

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.integrations.lightning.run import FitRun
-from megasamplers.integrations.lightning.saved import AFTER_STEP, Place, Saved
+from megasamplers.integrations.lightning.saved import Place, Saved
 from megasamplers.integrations.lightning.setup import accumulation_error, epoch_lengths, steerable_loader
 from megasamplers.integrations.seeding import seed_micro_batch
 from megasamplers.sampling.plan import Plan, Start
@@ -137,7 +137,7 @@ class SteeredRun(FitRun):
             raise self._moved_error(self._position)
 
     def _after_batch(self) -> None:
-        self.paid(*AFTER_STEP)
+        super()._after_batch()
         if self._step:
             self._loop.number_next_batch()
         elif not self._place.owed:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import io
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -148,16 +148,13 @@ def _read(path: str) -> bytes | None:
         return None
 
 
-class _Saving:
+class _Saving(Iterator[Any]):
     """The training data with the methods by which Bridge saves and restores."""
 
     is_save_state_rank_independent = True
 
     def __init__(self, data: TrainingData, train_state: Any) -> None:
         self._data, self._train_state = data, train_state
-
-    def __iter__(self) -> _Saving:
-        return self
 
     def __next__(self) -> Any:
         if not self._data.loader_is_built:

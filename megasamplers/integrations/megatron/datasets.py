@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from megasamplers._values import replaced
 from megasamplers.compat.megatron_lm import global_args
 from megasamplers.config.megatron import Job
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.integrations.megatron.corpus import build_corpus
-from megasamplers.integrations.megatron.patching import replaced
 from megasamplers.integrations.megatron.refusals import allows
 from megasamplers.integrations.megatron.saved import Saved, reads_in_order, skipped_samples
 from megasamplers.megatron_data.arguments import LISTS

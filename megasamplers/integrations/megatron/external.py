@@ -20,6 +20,7 @@ from megasamplers.megatron_data.calculator import (
 from megasamplers.ranks import megatron_state
 from megasamplers.sampling.plan import Pass
 from megasamplers.sampling.sampler import control_of
+from megasamplers.sampling.steps import ceil_div
 
 
 @overload
@@ -91,11 +92,8 @@ class ExternalIterator(Iterator[Any]):
         """The micro-batches in one pass over the loader. Megatron's --full-validation asks."""
         cursor = control_of(self._sampler)
         this = cursor.running or cursor.next_pass()
-        return (
-            -(-(this.stop - this.start) // cursor.plan.layout.round)
-            if cursor.plan.layout.whole_steps
-            else len(self.loader)
-        )
+        layout = cursor.plan.layout
+        return ceil_div(this.stop - this.start, layout.round) if layout.whole_steps else len(self.loader)
 
     def __bool__(self) -> bool:
         return True

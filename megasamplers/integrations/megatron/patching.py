@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -69,19 +68,6 @@ def unknown_version(reason: str) -> SamplerConfigError:
         f"megasamplers doesn't recognise this version of Megatron: {reason}.\nIt knows megatron-core 0.19 and Megatron "
         "Bridge 0.6. Upgrade megasamplers, or use --dataloader-type external with external_iterator."
     )
-
-
-@contextlib.contextmanager
-def replaced(owner: object, **attributes: object) -> Iterator[None]:
-    """Gives `owner` other attributes for a while."""
-    before = {name: getattr(owner, name, None) for name in attributes}
-    try:
-        for name, value in attributes.items():
-            setattr(owner, name, value)
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(owner, name, value)
 
 
 def wrap(module: Any, name: str, replacement: Callable[..., Any]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -71,7 +72,7 @@ class TrainingData(Iterator[Any]):
         self._check_rows(skipped)
         self._check_logits(skipped)
         how = self._resume(saved)
-        self._cursor, self._batches = control_of(self.loader.batch_sampler), self._for_ever()
+        self._cursor, self._batches = control_of(self.loader.batch_sampler), chain.from_iterable(repeat(self.loader))
         self._check_calculator()
         if isinstance(dataset, WithSpareRows):
             dataset.stand_ins = stand_ins(self._cursor.plan.order, self._record.spare_rows)
@@ -265,10 +266,6 @@ class TrainingData(Iterator[Any]):
         """Each pass of a stock loader takes a number from the global generator, and all later draws depend on that."""
         self._workers_seed = torch.Generator().set_state(torch.get_rng_state())
         torch.empty((), dtype=torch.int64).random_()
-
-    def _for_ever(self) -> Iterator[Any]:
-        while True:
-            yield from self.loader
 
 
 def _say(line: str) -> None:

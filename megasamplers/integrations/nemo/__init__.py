@@ -20,10 +20,10 @@ from megasamplers.config.nemo import (
     corpus_settings,
     loader_settings,
     names_an_order,
-    sampler_node,
     setting,
     split_node,
 )
+from megasamplers.config.settings import sampler_node
 from megasamplers.corpus.data_path import NoSuchPartError
 from megasamplers.corpus.dataset import Corpus
 from megasamplers.datasets.views import parts_of

@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader
 from megasamplers._lightning_parts import sampler_of
 from megasamplers.compat.nemo2 import add_megatron_sampler
 from megasamplers.config import build_dataloader
-from megasamplers.config.nemo import loader_settings, sampler_node
+from megasamplers.config.nemo import loader_settings
+from megasamplers.config.settings import sampler_node
 from megasamplers.errors import SamplerConfigError
 from megasamplers.integrations.lightning import SamplerCheckpoint, run_of, saved_by
 from megasamplers.integrations.lightning.loop import stop_splitting_by_rank

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from megasamplers._values import flag, optional_whole
+from megasamplers._values import flag, optional_whole, replaced
+from megasamplers.config.settings import sampler_node
 from megasamplers.errors import SamplerConfigError
 from megasamplers.loading.loader import ResumableLoader
 
@@ -73,7 +73,7 @@ class SamplerTrainerMixin(_Trainer):
         strict_resume: bool = True,
         **kwargs: Any,
     ) -> None:
-        self._sampler_settings = loaders.given_settings(sampler)
+        self._sampler_settings = sampler_node(sampler)
         self._micro_batch_seed = optional_whole("micro_batch_seed", micro_batch_seed, 0, 2**64)
         self._strict_resume = flag("strict_resume", strict_resume)
         super().__init__(*args, **kwargs)
@@ -104,7 +104,7 @@ class SamplerTrainerMixin(_Trainer):
         chooses_rows = loaders.is_own(sampler_fn, Trainer._get_eval_sampler)
         if chooses_rows or not loaders.can_be_indexed(dataset) or len(dataset) == 0:
             return super()._get_dataloader(dataset, description, batch_size, sampler_fn, False, *args, **kwargs)
-        return loaders.evaluation_loader(self, dataset, description, batch_size)
+        return loaders.loader_for(self, dataset, description, {"name": "evaluation", "micro_batch_size": batch_size})
 
     # Training
 
@@ -122,11 +122,11 @@ class SamplerTrainerMixin(_Trainer):
                 undo.callback(self.callback_handler.remove_callback, run)
                 return run
 
-            undo.enter_context(_replaced(self, _sampler_run=None, _saved_order=saved_order(resume_from_checkpoint)))
+            undo.enter_context(replaced(self, _sampler_run=None, _saved_order=saved_order(resume_from_checkpoint)))
             # The loader goes to its place by itself, and the TrainRun sets the accumulation for each step.
             accumulation = self.args.gradient_accumulation_steps
-            undo.enter_context(_replaced(self.args, ignore_data_skip=True, gradient_accumulation_steps=accumulation))
-            asked.enter_context(_replaced(self, get_train_dataloader=start))
+            undo.enter_context(replaced(self.args, ignore_data_skip=True, gradient_accumulation_steps=accumulation))
+            asked.enter_context(replaced(self, get_train_dataloader=start))
             return super()._inner_training_loop(batch_size, args, resume_from_checkpoint, **kwargs)
 
     def set_initial_training_values(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -155,7 +155,7 @@ class SamplerTrainerMixin(_Trainer):
     def _load_optimizer_and_scheduler(self, *args: Any, **kwargs: Any) -> None:
         # On several CPU processes, older releases load onto "cpu:0", which torch.load doesn't know.
         device = self.args.device
-        with _replaced(self.args, _setup_devices=torch.device("cpu") if device.type == "cpu" else device):
+        with replaced(self.args, _setup_devices=torch.device("cpu") if device.type == "cpu" else device):
             super()._load_optimizer_and_scheduler(*args, **kwargs)
 
     # Evaluation
@@ -165,9 +165,9 @@ class SamplerTrainerMixin(_Trainer):
         if not isinstance(dataloader, ResumableLoader):
             return super().evaluation_loop(dataloader, *args, **kwargs)
         rows = RealRows(self, dataloader)
-        hooks = _replaced(self, gather_function=rows.gather, prediction_step=rows.prediction_step)
+        hooks = replaced(self, gather_function=rows.gather, prediction_step=rows.prediction_step)
         # With tokens averaged across devices, a batch's loss would depend on which other batches run beside it.
-        with hooks, _replaced(self.args, average_tokens_across_devices=False):
+        with hooks, replaced(self.args, average_tokens_across_devices=False):
             output = super().evaluation_loop(rows, *args, **kwargs)
         if (loss := rows.loss_over_targets()) is not None:
             prefix = args[3] if len(args) > 3 else kwargs.get("metric_key_prefix", "eval")
@@ -182,15 +182,3 @@ class SamplerTrainerMixin(_Trainer):
             # The Trainer divides by the tensor-parallel size to undo a sum over processes, which evaluation leaves out.
             return count * self.get_tp_size()
         return count + (count == 0)  # A step with no target has a loss of 0, and not 0 / 0.
-
-
-@contextlib.contextmanager
-def _replaced(owner: Any, **values: Any) -> Iterator[None]:
-    before = {name: vars(owner)[name] for name in values if name in vars(owner)}
-    vars(owner).update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            vars(owner).pop(name, None)
-        vars(owner).update(before)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 import warnings
 from typing import Any
 
 from torch.utils.data import IterableDataset, default_collate
 from transformers import Trainer
 
+from megasamplers._values import is_a
 from megasamplers.config import build_dataloader
 from megasamplers.config.keys import NAMES, Kind
 from megasamplers.config.samplers import keys_of, name_in, sampler_from
-from megasamplers.config.settings import flat_settings, without_group_defaults
 from megasamplers.corpus.dataset import Corpus
 from megasamplers.errors import SamplerConfigError
 from megasamplers.integrations.accelerate import data_parallel_place
@@ -33,11 +32,6 @@ _IN_ORDER = Kind(
     SequentialOrder,
 )
 _HONOURED_BY = {"sequential": ("sequential", "batch"), "group_by_length": ("token_budget",)}
-
-
-def given_settings(config: Any) -> dict[str, Any]:
-    settings = {"name": config} if isinstance(config, str) else flat_settings({} if config is None else config, {})
-    return without_group_defaults(settings)
 
 
 def can_be_indexed(dataset: Any) -> bool:
@@ -85,7 +79,7 @@ def training_loader(trainer: Any, dataset: Any, batch_size: int, sampler_fn: Any
     }
     accepted = keys_of(name_in(settings))
     settings = {key: defaults[key] for key in accepted & {*defaults}} | settings
-    return _loader(trainer, dataset, "training", settings, _IN_ORDER if order.get("name") == "sequential" else None)
+    return loader_for(trainer, dataset, "training", settings, _IN_ORDER if order.get("name") == "sequential" else None)
 
 
 def _order(args: Any, settings: dict[str, Any], dataset: Any, saved: str | None) -> dict[str, str]:
@@ -113,14 +107,10 @@ def _order(args: Any, settings: dict[str, Any], dataset: Any, saved: str | None)
     return usual
 
 
-def evaluation_loader(trainer: Any, dataset: Any, description: str, batch_size: int) -> ResumableLoader:
-    return _loader(trainer, dataset, description, {"name": "evaluation", "micro_batch_size": batch_size})
-
-
-def _loader(
+def loader_for(
     trainer: Any, dataset: Any, description: str, settings: dict[str, Any], kind: Kind | None = None
 ) -> ResumableLoader:
-    if _is_table(dataset):
+    if is_a(dataset, "datasets", "Dataset"):
         dataset = trainer._remove_unused_columns(dataset, description)
     given = settings.get("collate_fn")
     if given is None and trainer.data_collator is not trainer._default_collator:
@@ -137,18 +127,14 @@ def _loader(
     return loader
 
 
-def _is_table(dataset: Any) -> bool:
-    return isinstance(dataset, getattr(sys.modules.get("datasets"), "Dataset", ()))
-
-
 def _collator(trainer: Any, loader: ResumableLoader, given: Any, description: str) -> Any:
     dataset, removes = loader.dataset, trainer.args.remove_unused_columns
     sources = sources_of(dataset)
     if not all(isinstance(source, ChunkedDataset | PackedDataset) for source in sources):
         if given is None and loader.collate_fn is not default_collate:  # The dataset's own.
             return loader.collate_fn
-        collator = given or trainer.data_collator
-        return collator if _is_table(dataset) else trainer._get_collator_with_removed_columns(collator, description)
+        collator, is_table = given or trainer.data_collator, is_a(dataset, "datasets", "Dataset")
+        return collator if is_table else trainer._get_collator_with_removed_columns(collator, description)
 
     trainer._set_signature_columns_if_needed()
     columns, collator = trainer._signature_columns, loader.collate_fn
