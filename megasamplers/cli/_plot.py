@@ -8,7 +8,7 @@ from megasamplers.cli._output import printable
 from megasamplers.corpus.order import CorpusOrder
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import BlendedOrder, Order
-from megasamplers.orders.skipping import as_skipping
+from megasamplers.orders.base import as_skipping
 from megasamplers.runs.rebuild import core_of
 from megasamplers.sampling.plan import Plan
 

@@ -15,8 +15,7 @@ from megasamplers.corpus.order import CorpusOrder
 from megasamplers.datasets.views import Views
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.orders import Order, ShuffledOrder
-from megasamplers.orders.base import mismatch
-from megasamplers.orders.skipping import as_skipping
+from megasamplers.orders.base import as_skipping, mismatch
 from megasamplers.sampling import dealer
 from megasamplers.sampling.plan import Pass, Plan
 from megasamplers.sampling.protocols import Identity

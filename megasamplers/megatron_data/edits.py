@@ -14,7 +14,7 @@ from megasamplers.errors import StateMismatchError
 from megasamplers.megatron_data.spare import WithSpareRows, is_sequential
 from megasamplers.megatron_data.tables import Blend, Source, describe
 from megasamplers.orders import Order, SequentialOrder
-from megasamplers.orders.skipping import as_skipping
+from megasamplers.orders.base import as_skipping
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.protocols import Identity
 

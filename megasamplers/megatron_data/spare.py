@@ -12,7 +12,7 @@ import numpy as np
 
 from megasamplers.megatron_data.tables import Blend, counts_in
 from megasamplers.orders import Order, SequentialOrder
-from megasamplers.orders.skipping import as_skipping
+from megasamplers.orders.base import as_skipping
 
 
 def is_sequential(order: Order) -> bool:

@@ -213,6 +213,11 @@ class SkippingOrder(Order):
         return order.skipping(self.ranges)
 
 
+def as_skipping(order: Order) -> SkippingOrder:
+    """`order` with its cuts, which may be none, apart from the order that they are cut from."""
+    return order if isinstance(order, SkippingOrder) else SkippingOrder(order, ())
+
+
 def spec_of(order: Order) -> dict[str, Any]:
     """Enough, in JSON types, to build `order` again or to recognise it."""
     return json.loads(_spec_text(order))

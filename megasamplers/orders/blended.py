@@ -12,9 +12,8 @@ import numpy as np
 
 from megasamplers._values import listed, number, pairs, shown, whole
 from megasamplers.errors import SamplerConfigError, StateMismatchError
-from megasamplers.orders.base import Order, groups, mismatch
+from megasamplers.orders.base import Order, as_skipping, groups, mismatch
 from megasamplers.orders.mix import Mix
-from megasamplers.orders.skipping import as_skipping
 
 MAX_SOURCES = 100_000
 _MAX_NESTING = 16  # Keeps the state within its limit of 64 levels.

@@ -7,9 +7,8 @@ from typing import Any, TypeVar
 from megasamplers._values import shown
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import BlendedOrder, BucketedOrder, Order, RandpermOrder, SequentialOrder, ShuffledOrder
-from megasamplers.orders.base import SkippingOrder, mismatch, spec_of
+from megasamplers.orders.base import SkippingOrder, as_skipping, mismatch, spec_of
 from megasamplers.orders.fitted import FittedOrder
-from megasamplers.orders.skipping import as_skipping
 
 T = TypeVar("T", bound=Order)
 _SOURCES = (SequentialOrder, BucketedOrder, RandpermOrder, ShuffledOrder, BlendedOrder)

@@ -16,7 +16,7 @@ from megasamplers.config.blend import is_number
 from megasamplers.config.lengths import names_a_place
 from megasamplers.errors import SamplerConfigError
 from megasamplers.loading.loader import ResumableLoader
-from megasamplers.orders.skipping import as_skipping
+from megasamplers.orders.base import as_skipping
 from megasamplers.rehearse.corpus import read_corpus
 from megasamplers.rehearse.job import Job
 from megasamplers.rehearse.mix import corpus_job, describe_weights, edited, with_planned_edit

@@ -12,7 +12,7 @@ from megasamplers.config.megatron import RECORD, Job, Record, read_record
 from megasamplers.errors import SamplerConfigError
 from megasamplers.megatron_data.arguments import checkpoint_time, saved_list
 from megasamplers.orders import Order
-from megasamplers.orders.skipping import SkippingOrder, as_skipping
+from megasamplers.orders.base import SkippingOrder, as_skipping
 from megasamplers.sampling.state import write_state
 
 

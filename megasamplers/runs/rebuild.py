@@ -12,8 +12,8 @@ from megasamplers._values import suggestion
 from megasamplers.compat import megatron, nemo
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import Order
+from megasamplers.orders.base import as_skipping
 from megasamplers.orders.fitted import FittedOrder
-from megasamplers.orders.skipping import as_skipping
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.sampler import Sampler, control_of
 from megasamplers.sampling.samplers import PretrainingSampler

@@ -13,8 +13,8 @@ from megasamplers.corpus.edits import Course, MixSettings, describe_edit
 from megasamplers.corpus.order import CorpusOrder, Source, decoded, encoded
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.orders import Order
+from megasamplers.orders.base import as_skipping
 from megasamplers.orders.saved import continuing
-from megasamplers.orders.skipping import as_skipping
 from megasamplers.runs.rebuild import core_of, originals
 from megasamplers.runs.run import Report, Run, pieces, trains_on_a_corpus
 from megasamplers.sampling.sampler import control_of

@@ -11,7 +11,7 @@ from megasamplers._values import whole
 from megasamplers.corpus.order import CorpusOrder
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import BlendedOrder, BucketedOrder, Order, RandpermOrder
-from megasamplers.orders.skipping import as_skipping
+from megasamplers.orders.base import as_skipping
 from megasamplers.runs.rebuild import core_of
 from megasamplers.runs.run import PIECE, Report, Run
 from megasamplers.runs.sources import SourceStandIn

@@ -7,7 +7,7 @@ import warnings
 from megasamplers._values import whole
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import BlendedOrder
-from megasamplers.orders.skipping import as_skipping
+from megasamplers.orders.base import as_skipping
 from megasamplers.runs.megatron_rows import Sample, rows_of
 from megasamplers.runs.run import Report, Run
 from megasamplers.runs.sources import NoFilesError

@@ -11,9 +11,9 @@ import numpy as np
 
 from megasamplers.corpus.order import CorpusOrder
 from megasamplers.orders import BlendedOrder, Order
+from megasamplers.orders.base import as_skipping
 from megasamplers.orders.budget.order import BudgetOrder
 from megasamplers.orders.fitted import FittedOrder
-from megasamplers.orders.skipping import as_skipping
 from megasamplers.runs.rebuild import core_of
 from megasamplers.runs.run import Report, Run, pieces
 from megasamplers.runs.sources import NoFilesError

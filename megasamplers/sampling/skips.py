@@ -9,9 +9,8 @@ from typing import Any
 from megasamplers._values import listed, shown, whole
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import Order, SequentialOrder
-from megasamplers.orders.base import SkippingOrder
+from megasamplers.orders.base import SkippingOrder, as_skipping
 from megasamplers.orders.positions import checked_ranges
-from megasamplers.orders.skipping import as_skipping
 from megasamplers.sampling.steps import Steps
 
 

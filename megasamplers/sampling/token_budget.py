@@ -11,10 +11,9 @@ import numpy as np
 from megasamplers._values import MAX_GLOBAL_BATCH, flag, optional_whole
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.orders import Order, SequentialOrder
-from megasamplers.orders.base import SkippingOrder
+from megasamplers.orders.base import SkippingOrder, as_skipping
 from megasamplers.orders.budget.order import BudgetOrder
 from megasamplers.orders.saved import continuing
-from megasamplers.orders.skipping import as_skipping
 from megasamplers.sampling.layout import Layout
 from megasamplers.sampling.plan import Chunk, Plan, Start, T, layouts_after
 from megasamplers.sampling.settings import Given, Settings

@@ -8,7 +8,7 @@ import pytest
 import megasamplers as ms
 from megasamplers import kernels
 from megasamplers.cli import main
-from megasamplers.orders.skipping import SkippingOrder
+from megasamplers.orders.base import SkippingOrder
 
 
 def counting(monkeypatch, owner, name, measure):

@@ -419,5 +419,10 @@ def test_each_package_finds_the_hook_which_leaves_other_trainers_alone(tmp_path,
     alone = "import sys; sys.modules['lightning'] = None" if package == "pytorch_lightning" else ""
     code = alone + OTHERS.format(package=package)
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
-    lines = ["['megasamplers', 'megasamplers._lightning_hook']", "False 1 False", "[0, 1, 2, 3, 4, 5]", "[2, 3, 4, 5]"]
+    lines = [
+        str(["megasamplers", "megasamplers._lightning_hook", "megasamplers._lightning_parts"]),
+        "False 1 False",
+        "[0, 1, 2, 3, 4, 5]",
+        "[2, 3, 4, 5]",
+    ]
     assert done.stdout.splitlines()[-4:] == lines, done.stderr[-3000:]

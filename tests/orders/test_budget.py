@@ -9,7 +9,8 @@ import pytest
 
 from megasamplers import ShuffledOrder, TokenBudgetSampler
 from megasamplers.kernels import twin
-from megasamplers.orders import batches, by_length, packed
+from megasamplers.orders.budget import batches, by_length
+from megasamplers.orders.budget import order as packed
 from megasamplers.orders.budget.order import BudgetOrder
 from megasamplers.orders.budget.pieces import Cache
 from megasamplers.orders.keyed import derive

@@ -9,7 +9,7 @@ from typing import Any
 from megasamplers.config.megatron import Job, cuts, read_record
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.megatron_data.calculator import global_calculator
-from megasamplers.orders.skipping import as_skipping
+from megasamplers.orders.base import as_skipping
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.schedule import BatchSchedule
 from megasamplers.sampling.state import read_plan
