@@ -8,9 +8,8 @@ from typing import Any
 from megasamplers._values import shown
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import BlendedOrder, BucketedOrder, Order, RandpermOrder, SequentialOrder, ShuffledOrder
-from megasamplers.orders.base import mismatch, spec_of
+from megasamplers.orders.base import SkippingOrder, as_skipping, mismatch, spec_of
 from megasamplers.orders.fitted import FittedOrder
-from megasamplers.orders.skipping import SkippingOrder, as_skipping
 
 Reader = Callable[[dict[str, Any]], Order]
 _READERS: dict[str, Reader] = {}

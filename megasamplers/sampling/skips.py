@@ -9,7 +9,8 @@ from typing import Any
 from megasamplers._values import listed, shown, whole
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import Order, SequentialOrder
-from megasamplers.orders.skipping import SkippingOrder, as_skipping, checked_ranges
+from megasamplers.orders.base import SkippingOrder, as_skipping
+from megasamplers.orders.positions import checked_ranges
 from megasamplers.sampling.steps import Steps
 
 

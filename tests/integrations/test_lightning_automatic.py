@@ -141,6 +141,7 @@ def test_settings_that_disagree_with_the_sampler_give_what_lightning_alone_gives
     assert watched.validations == alone.validations
 
 
+@pytest.mark.quick
 def test_two_processes_and_one_resume_each_other_with_lightnings_default_for_distributed_samplers(t, tmp_path):
     names = ["steps_agree", "workers", "dataloader_iter"]
     cases = [*(case_named(t, name) for name in names), t.Case(size=24, sampler=NO_STEPS, loader=plain, accumulate=4)]
@@ -418,5 +419,10 @@ def test_each_package_finds_the_hook_which_leaves_other_trainers_alone(tmp_path,
     alone = "import sys; sys.modules['lightning'] = None" if package == "pytorch_lightning" else ""
     code = alone + OTHERS.format(package=package)
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
-    lines = ["['megasamplers', 'megasamplers._lightning_hook']", "False 1 False", "[0, 1, 2, 3, 4, 5]", "[2, 3, 4, 5]"]
+    lines = [
+        str(["megasamplers", "megasamplers._lightning_hook", "megasamplers._lightning_parts"]),
+        "False 1 False",
+        "[0, 1, 2, 3, 4, 5]",
+        "[2, 3, 4, 5]",
+    ]
     assert done.stdout.splitlines()[-4:] == lines, done.stderr[-3000:]

@@ -6,7 +6,7 @@ import abc
 import copy
 from typing import Any
 
-from megasamplers._lightning_hook import sampler_of
+from megasamplers._lightning_parts import sampler_of
 from megasamplers.errors import StateMismatchError
 from megasamplers.integrations.lightning.loop import FitLoop, set_metrics
 from megasamplers.integrations.lightning.saved import AFTER_EPOCH, AFTER_STEP, Place, Saved, step_sizes
@@ -119,9 +119,9 @@ class FitRun(abc.ABC):
     @abc.abstractmethod
     def check_batch(self) -> None: ...
 
-    @abc.abstractmethod
     def _after_batch(self) -> None:
         """Any validation is over."""
+        self.paid(*AFTER_STEP)
 
     @abc.abstractmethod
     def end_epoch(self) -> None: ...

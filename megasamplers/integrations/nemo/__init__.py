@@ -13,17 +13,17 @@ from typing import Any
 
 from omegaconf import OmegaConf, open_dict
 
-from megasamplers._lightning_hook import STATE_KEY
+from megasamplers._lightning_parts import STATE_KEY
 from megasamplers.config import build_dataloader
 from megasamplers.config.nemo import (
     EPOCH_END_KEYS,
     corpus_settings,
     loader_settings,
     names_an_order,
-    sampler_node,
     setting,
     split_node,
 )
+from megasamplers.config.settings import sampler_node
 from megasamplers.corpus.data_path import NoSuchPartError
 from megasamplers.corpus.dataset import Corpus
 from megasamplers.datasets.views import parts_of
