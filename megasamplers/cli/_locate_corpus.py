@@ -55,7 +55,7 @@ class CorpusSearch:
             if number == document
         ]
         in_part = any(document in range(*rows.document_range) for rows in datasets.values())
-        tokens = int(store.lengths()[document])
+        tokens = int(store.lengths(document, document + 1)[0])
         return {"source": name, "document": document, "tokens": tokens, "in_part": in_part, "seen": seen}
 
     def _positions(self, place: int, rows_in: Callable[[int], Iterable[int]]) -> Iterator[tuple[int, int, int]]:

@@ -13,18 +13,20 @@ import numpy as np
 from megasamplers._values import shown, whole
 from megasamplers.documents.indexed import IndexedDocuments, IndexedStore
 from megasamplers.documents.records import COLUMNS, text_in
+from megasamplers.documents.shard_file import ShardFile
 from megasamplers.documents.store import Piece, Store, Text
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders.budget.order import checked_lengths
 
 _QUIET_UP_TO = 50_000
+_BLOCK = 1024  # Documents for each offset that is kept.
 
 
 def store_of(documents: Any, lengths: Any = None) -> Store:
     """`lengths`, if given, has to be the documents' own."""
     if isinstance(documents, IndexedDocuments):
         store: Store = documents.store
-    elif isinstance(documents, str | os.PathLike):
+    elif isinstance(documents, ShardFile | str | os.PathLike):
         store = IndexedStore(documents)
     elif os.path.isfile(f"{getattr(documents, 'path_prefix', '')}.bin") and hasattr(documents, "sequence_lengths"):
         store = IndexedStore(documents.path_prefix)  # megatron-core's IndexedDataset.
@@ -104,21 +106,22 @@ class SequenceStore(Store):
             raise self.damaged(f"document {document} is padded, by its attention_mask. Tokenise with padding=False")
         return {**record, "input_ids": tokens}
 
-    def offset_unmapped(self, document: int) -> int:
-        return self.tokens if document == self.documents else int(self._lengths[:document].sum(dtype=np.int64))
+    def offset(self, document: int) -> int:
+        if document in (0, self.documents):
+            return self.tokens if document else 0
+        block = document // _BLOCK
+        return int(self._block_starts[block] + self._lengths[block * _BLOCK : document].sum(dtype=np.int64))
 
     def columns(self) -> set[str]:
         return set(self._fetch(0)) if self.documents else set()
 
-    def lengths(self) -> np.ndarray:
-        return self._lengths
-
-    def starts(self) -> tuple[np.ndarray, int]:
-        return self._starts, 1
+    def lengths(self, first: int = 0, stop: int | None = None) -> np.ndarray:
+        return self._lengths[first:stop]
 
     @cached_property
-    def _starts(self) -> np.ndarray:
-        return np.concatenate([[0], np.cumsum(self._lengths[:-1], dtype=np.int64)])
+    def _block_starts(self) -> np.ndarray:
+        blocks = self._lengths[: self.documents - self.documents % _BLOCK].reshape(-1, _BLOCK)
+        return np.append(0, blocks.sum(axis=1, dtype=np.int64).cumsum())
 
     def read(self, pieces: list[Piece]) -> Text:
         parts = [text_in(self, number, self.record(number), start, stop) for number, start, stop, _ in pieces]

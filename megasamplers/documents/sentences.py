@@ -17,12 +17,15 @@ _PIECE, _SAMPLE = 2**18, 1024  # Edges that are read together.
 
 def joined(store: Store) -> JoinedStore | None:
     """None unless some document has several sequences."""
-    if not isinstance(store, IndexedStore) or store.edges <= 2:  # Some writers end no document, or one at the very end.
+    if not isinstance(store, IndexedStore):
         return None
-    if store.edges == store.documents + 1:  # One each, unless empty documents happen to make up for the longer ones.
-        pieces: Iterable[np.ndarray] = [store.read_edges(max(store.edges - _SAMPLE, 0) // 2, _SAMPLE)]
+    file, count = store.file, store.file.layout.groups
+    if count <= 2:  # Some writers end no document, or one at the very end.
+        return None
+    if count == store.documents + 1:  # One each, unless empty documents happen to make up for the longer ones.
+        pieces: Iterable[np.ndarray] = [file.groups(max(count - _SAMPLE, 0) // 2, _SAMPLE)]
     else:
-        pieces = (store.read_edges(first, _PIECE + 1) for first in range(0, store.edges, _PIECE))
+        pieces = (file.groups(first, _PIECE + 1) for first in range(0, count, _PIECE))
     return JoinedStore(store) if any((np.diff(edges) > 1).any() for edges in pieces) else None
 
 
@@ -31,41 +34,33 @@ class JoinedStore(Store):
 
     def __init__(self, sequences: IndexedStore) -> None:
         self._sequences, self.name, self.tokens = sequences, sequences.name, sequences.tokens
-        edges, count = sequences.read_edges(0, sequences.edges), sequences.documents
+        edges, count = sequences.file.groups(0, sequences.file.layout.groups), sequences.documents
         if edges[0] or edges[-1] > count or (edges[1:] < edges[:-1]).any():
             raise self.damaged("its table of documents doesn't count up through its sequences")
         self._edges = np.concatenate([edges, np.arange(edges[-1] + 1, count + 1)])  # Those in no document stand alone.
         self.documents = len(self._edges) - 1
-        lengths = np.diff(self.starts()[0], append=self.tokens)
-        if lengths.min() < 0:
-            raise self.damaged("its offsets don't ascend")
-        whole(f"the length of a document of {self.name}", int(lengths.max()), 0, 2**31 - 1)
-        self._lengths = lengths.astype(np.int32)
+        self._lengths = np.empty(self.documents, np.int32)
+        for first in range(0, self.documents, _PIECE):
+            part = self._edges[first : first + _PIECE + 1]
+            lengths = np.diff(sequences.file.edges(int(part[0]), int(part[-1]))[part - part[0]])
+            whole(f"the length of a document of {self.name}", int(lengths.max()), 0, 2**31 - 1)
+            self._lengths[first : first + _PIECE] = lengths
 
     def holding(self, sequence: int) -> int:
         """The number of that sequence's document."""
         return int(np.searchsorted(self._edges, sequence, "right")) - 1
 
-    def lengths(self) -> np.ndarray:
-        return self._lengths
-
-    def starts(self) -> tuple[np.ndarray, int]:
-        (starts, unit), firsts = self._sequences.starts(), self._edges[:-1]
-        return np.where(firsts < len(starts), starts[np.minimum(firsts, len(starts) - 1)] // unit, self.tokens), 1
+    def lengths(self, first: int = 0, stop: int | None = None) -> np.ndarray:
+        return self._lengths[first:stop]
 
     def offset(self, document: int) -> int:
         return self._sequences.offset(int(self._edges[document]))
-
-    offset_unmapped = offset
 
     def read(self, pieces: list[Piece]) -> Text:
         return self._sequences.read(pieces)
 
     def record(self, document: int) -> Mapping[str, Any]:
-        length = int(self._lengths[document])
-        if self._sequences.lengths()[slice(*self._edges[document : document + 2])].sum() != length:
-            raise self.damaged(f"the lengths and the offsets of document {document} disagree")
-        return {"input_ids": self.read([(document, 0, length, self.offset(document))]).tokens}
+        return self._sequences.joined_record(*self._edges[document : document + 2].tolist())
 
     def samples(self, firsts: list[int], lengths: int, tokens: int) -> Iterable[np.ndarray]:
         return self._sequences.samples(self._edges[firsts].tolist(), lengths, tokens)

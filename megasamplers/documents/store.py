@@ -33,11 +33,15 @@ class Store(abc.ABC):
     tokens: int
 
     @abc.abstractmethod
-    def lengths(self) -> np.ndarray: ...
+    def lengths(self, first: int = 0, stop: int | None = None) -> np.ndarray:
+        """Those of all documents, or of a range of them."""
+
+    def lengths_of(self, documents: np.ndarray) -> np.ndarray:
+        return self.lengths()[documents]
 
     @abc.abstractmethod
-    def starts(self) -> tuple[np.ndarray, int]:
-        """Where each document starts in the stream, and how many units of that make a token."""
+    def offset(self, document: int) -> int:
+        """Where a document starts in the stream. `offset(documents)` is `tokens`."""
 
     @abc.abstractmethod
     def read(self, pieces: list[Piece]) -> Text:
@@ -53,16 +57,6 @@ class Store(abc.ABC):
 
     def damaged(self, reason: str) -> SamplerConfigError:
         return SamplerConfigError(f"The documents ({self.name}) can't be used: {reason}.")
-
-    def offset(self, document: int) -> int:
-        if document == self.documents:
-            return self.tokens
-        starts, unit = self.starts()
-        return int(starts[document]) // unit
-
-    @abc.abstractmethod
-    def offset_unmapped(self, document: int) -> int:
-        """The same at start-up, when it isn't worth getting ready to read."""
 
     def columns(self) -> set[str]:
         return {"input_ids"}

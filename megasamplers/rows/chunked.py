@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import functools
 from bisect import bisect_right
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
 
 from megasamplers import kernels
-from megasamplers._values import checked_index, flag, optional_whole, whole
+from megasamplers._values import checked_index, flag, whole
 from megasamplers.documents.in_memory import store_of
 from megasamplers.documents.store import Piece
-from megasamplers.errors import SamplerConfigError
 from megasamplers.orders.keyed import derive_one
+from megasamplers.rows.equal import EqualRows
 
 # Documents trade places only inside groups of this many. The groups' edges in the stream then never move, and the index
 # already holds them, so a row needs no table. A short last group joins the one before.
 _GROUP = 1024
 
 
-class ChunkedDataset(Dataset[dict[str, torch.Tensor]]):
+class ChunkedDataset(EqualRows):
     """The rows of Megatron's GPTDataset, with no index to build. They don't depend on the length of the run.
 
     With T tokens there are `(T - 1) // seq_length` rows in every epoch. Each is a dict of `tokens`, `labels`,
@@ -52,9 +50,6 @@ class ChunkedDataset(Dataset[dict[str, torch.Tensor]]):
     (2, [4, 5, 6], [5, 6, 7], [(0, 0, 3), (1, 0, 1)])
     """
 
-    collate_fn = None
-    """None, because torch's own will do."""
-
     def __init__(
         self,
         documents: Any,
@@ -71,60 +66,24 @@ class ChunkedDataset(Dataset[dict[str, torch.Tensor]]):
         document_range: tuple[int, int] | None = None,
         lengths: Any = None,
     ) -> None:
-        self.seq_length, self.seed = whole("seq_length", seq_length, 1, 2**30), whole("seed", seed, 0, 2**64 - 1)
-        self.shuffle, self.eod_token = flag("shuffle", shuffle), optional_whole("eod_token", eod_token)
-        self.eod_mask_loss = flag("eod_mask_loss", eod_mask_loss)
-        self.reset_position_ids = flag("reset_position_ids", reset_position_ids)
-        self.reset_attention_mask = flag("reset_attention_mask", reset_attention_mask)
-        self.create_attention_mask = flag("create_attention_mask", create_attention_mask)
-        for name in ("eod_mask_loss", "reset_position_ids", "reset_attention_mask"):
-            if getattr(self, name) and eod_token is None:
-                raise SamplerConfigError(f"{name}=True needs eod_token. Set it to the token that ends a document.")
-        self.pad_token = optional_whole("pad_token", pad_token, -(2**31))
-        if self.pad_token is not None and self.pad_token == self.eod_token:
-            raise SamplerConfigError(
-                f"pad_token={self.pad_token} is also eod_token, so the end of every document would be replaced by 0.\n"
-                "Leave pad_token out. eod_mask_loss=True takes the loss off what follows that token, padding too."
-            )
+        masks = eod_mask_loss, reset_position_ids, reset_attention_mask, create_attention_mask
+        super().__init__(seq_length, seed, eod_token, *masks, pad_token)
+        self.shuffle = flag("shuffle", shuffle)
         self.documents, self.store = documents, store_of(documents, lengths)
         self.document_range = first, stop = self.store.checked_range(document_range)
-        self._begin, self._end = self.store.offset_unmapped(first), self.store.offset_unmapped(stop)
+        self._begin, self._end = self.store.offset(first), self.store.offset(stop)
         self.num_tokens, self._groups = self._end - self._begin, max((stop - first) // _GROUP, 1)
         if not 0 <= self._begin <= self._end <= self.store.tokens:
             raise self.store.damaged(f"the offsets of documents {first} and {stop} lie outside the tokens")
+        self._group_starts: np.ndarray | None = None
 
     def __len__(self) -> int:
         return max(self.num_tokens - 1, 0) // self.seq_length
 
-    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        return self.get_in_epoch(index, 0)
-
     def get_in_epoch(self, index: int, epoch: int) -> dict[str, torch.Tensor]:
         """Row `index` as it is in that epoch."""
         text, targets, weights = self.store.read(self._pieces(index, epoch))
-        tokens, labels, (ones, positions) = text[:-1], targets[1:].copy(), _plain_row(self.seq_length)
-        loss_mask = ones.copy() if weights is None else weights[1:]
-        row = {"tokens": tokens, "labels": labels, "loss_mask": loss_mask, "position_ids": positions.copy()}
-        if self.eod_mask_loss:
-            loss_mask[tokens == self.eod_token] = 0
-        begins = self._document_begins(tokens) if self.reset_position_ids or self.reset_attention_mask else positions
-        if self.reset_position_ids:
-            row["position_ids"] -= begins
-        if self.create_attention_mask:
-            hidden = positions > positions[:, None]
-            row["attention_mask"] = (hidden | (positions < begins[:, None]) if self.reset_attention_mask else hidden)[
-                None
-            ]
-        if self.pad_token is not None or text[text.argmin()] < 0:  # argmin is several times as fast as min.
-            padding = text < 0 if self.pad_token is None else (text < 0) | (text == self.pad_token)
-            tokens[padding[:-1]] = labels[padding[1:]] = loss_mask[padding[1:]] = 0
-        return {name: torch.from_numpy(values) for name, values in row.items()}
-
-    def _document_begins(self, tokens: np.ndarray) -> np.ndarray:
-        """For each token, the place after the latest eod_token before it."""
-        begins, after = np.zeros(len(tokens), np.int64), np.flatnonzero(tokens[:-1] == self.eod_token) + 1
-        begins[after] = after
-        return np.maximum.accumulate(begins)
+        return self._row(text, targets, weights, self._padding(text))
 
     def spans(self, index: int, epoch: int = 0) -> list[tuple[int, int, int]]:
         """The row's `seq_length + 1` tokens, in order, as `(document, start, stop)`."""
@@ -167,8 +126,7 @@ class ChunkedDataset(Dataset[dict[str, torch.Tensor]]):
             self._first_token(epoch) + checked_index(index, len(self)) * self.seq_length,
             self.seq_length + 1,
         )
-        starts, unit = self.store.starts()
-        group = bisect_right(starts[self.document_range[0] :: _GROUP], offset * unit, 1, self._groups) - 1
+        group = bisect_right(range(self._groups), offset, 1, key=self._group_start) - 1
         pieces: list[Piece] = []
         while wanted:
             more = self._cut_group(group, epoch, offset, wanted)[1]
@@ -177,26 +135,30 @@ class ChunkedDataset(Dataset[dict[str, torch.Tensor]]):
             group, offset, wanted = group + 1, offset + found, wanted - found
         return pieces
 
+    def _group_start(self, group: int) -> int:
+        """Kept once it is read, since every row's search passes through the same few."""
+        if group in (0, self._groups):
+            return self._end if group else self._begin
+        if self._group_starts is None:
+            self._group_starts = np.zeros(self._groups, np.int64)
+        if not (start := self._group_starts.item(group)):
+            start = self._group_starts[group] = self.store.offset(self.document_range[0] + group * _GROUP)
+        return start
+
     def _cut_group(self, group: int, epoch: int, offset: int | None, wanted: int) -> tuple[int, list[Piece]]:
         """Where a group begins in the stream, and up to `wanted` of its tokens from `offset`, or else from there."""
         first = self.document_range[0] + group * _GROUP
         stop = first + _GROUP if group < self._groups - 1 else self.document_range[1]
-        begin, end, pieces = self.store.offset(first), self.store.offset(stop), None
+        begin, end, pieces = self._group_start(group), self._group_start(group + 1), None
         skip, key = (
             0 if offset is None else offset - begin,
             derive_one(self.seed, epoch, group) if self.shuffle else None,
         )
         if self._begin <= begin <= begin + skip <= end <= self._end:
-            pieces = kernels.cut_group(self.store.lengths()[first:stop], key, first, begin, end, skip, wanted)
+            pieces = kernels.cut_group(self.store.lengths(first, stop), key, first, begin, end, skip, wanted)
         if pieces is None:
             raise self.store.damaged(f"the lengths and the offsets of documents {first} to {stop - 1} disagree")
         return begin, pieces
 
     def __repr__(self) -> str:
         return f"ChunkedDataset({self.store.name}: {len(self):,} rows of {self.seq_length:,} tokens, seed={self.seed})"
-
-
-@functools.lru_cache(8)
-def _plain_row(seq_length: int) -> tuple[np.ndarray, np.ndarray]:
-    """A loss mask and positions to copy. Thousands of sources share them."""
-    return np.ones(seq_length, np.float32), np.arange(seq_length, dtype=np.int64)

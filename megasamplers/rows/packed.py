@@ -108,17 +108,19 @@ class PackedDataset(Dataset[dict[str, Any]]):
         self.store, self.document_range = store, (first, stop)
         whole("the number of documents", stop - first, 0, 2**32 - 1)
 
-        counts, too_long, self.num_tokens = np.zeros(self._room // self.multiple + 1, np.int64), [], 0
-        unseen = self.store.offset_unmapped(stop) - self.store.offset_unmapped(first)
+        counts, self.num_tokens = np.zeros(self._room // self.multiple + 1, np.int64), 0
+        too_long = [np.empty((2, 0), np.uint32)]  # Their places in the range, and their lengths.
+        unseen = self.store.offset(stop) - self.store.offset(first)
         for start, given, kept in self._lengths():
             unseen -= int(given.sum())
             histogram = np.bincount(self._size_of(kept))
             counts[: len(histogram)] += histogram
-            too_long.append(np.flatnonzero(given > self._room).astype(np.uint32) + np.uint32(start - first))
+            longer = np.flatnonzero(given > self._room)
+            too_long.append(np.array([longer + (start - first), given[longer]], np.uint32))
             self.num_tokens += int((given if self.oversized == "split" else kept).sum())
         if unseen:
             raise self.store.damaged("its lengths don't add up to what its offsets say")
-        self._set_too_long(np.concatenate([np.empty(0, np.uint32), *too_long]))
+        self._set_too_long(*np.concatenate(too_long, axis=1))
 
         # The documents from the largest size down, and where each size begins among them. Those of size 0 come last.
         self._sizes = np.flatnonzero(counts[1:])[::-1] + 1
@@ -132,7 +134,7 @@ class PackedDataset(Dataset[dict[str, Any]]):
         """In pieces: the first document's number, the lengths, and how much of each shares a row with others."""
         first, stop = self.document_range
         for start in range(first, stop, _PIECE):
-            given = self.store.lengths()[start : min(start + _PIECE, stop)].astype(np.int64)
+            given = self.store.lengths(start, min(start + _PIECE, stop)).astype(np.int64)
             if given.min() < 0:
                 raise self.store.damaged(f"document {start + given.argmin()} has a negative length")
             yield start, given, self._kept(given) if given.max() > self._room else given
@@ -144,30 +146,37 @@ class PackedDataset(Dataset[dict[str, Any]]):
     def _size_of(self, lengths: np.ndarray) -> np.ndarray:
         return lengths if self.multiple == 1 else (lengths + self.multiple - 1) // self.multiple
 
-    def _set_too_long(self, too_long: np.ndarray) -> None:
+    def _set_too_long(self, too_long: np.ndarray, lengths: np.ndarray) -> None:
         """A split document fills some rows by itself. Those come first, and its last piece is packed like any other."""
         numbers = too_long + np.int64(self.document_range[0])
         if len(numbers) and self.oversized == "raise":
             raise SamplerConfigError(
                 f"{len(numbers):,} documents of {self.store.name} are longer than the {self._room:,} tokens that fit a "
-                f"row. The first is number {numbers[0]}, with {self.store.lengths()[numbers[0]]:,}.\nRaise max_length, "
+                f"row. The first is number {numbers[0]}, with {lengths[0]:,}.\nRaise max_length, "
                 'or set oversized to "split", "truncate" or "skip".'
                 + " A run that packed their sentences one by one keeps its rows under any of the three."
                 * (self.store is not self._given)
             )
         self._split = numbers if self.oversized == "split" else numbers[:0].copy()
-        own_rows = (self.store.lengths()[self._split].astype(np.int64) - 1) // self._room
+        own_rows = (lengths[: len(self._split)].astype(np.int64) - 1) // self._room
         self._split_begins = np.concatenate([[0], np.cumsum(own_rows)])
         self._own_rows = int(self._split_begins[-1])
 
     def __len__(self) -> int:
         return self._own_rows + self._fit.rows
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        return self.get_in_epoch(index, 0)
+    def __getitem__(self, index: int | None) -> dict[str, Any]:
+        """Megatron pads a batch with the index None, which gives a row with no loss."""
+        row = self._row(0 if index is None else index, 0)
+        if index is None:
+            row.weights[:] = 0
+        return FORMATS[self.format](row)
 
     def get_in_epoch(self, index: int, epoch: int) -> dict[str, Any]:
         """Row `index` as it is in that epoch."""
+        return FORMATS[self.format](self._row(index, epoch))
+
+    def _row(self, index: int, epoch: int) -> Row:
         spans = self.spans(index, epoch)
         sizes = [stop - start + (start - stop) % self.multiple for _, start, stop in spans]
         tokens, weights = np.full(sum(sizes), self.pad_token, np.int64), np.zeros(sum(sizes), np.float32)
@@ -187,7 +196,7 @@ class PackedDataset(Dataset[dict[str, Any]]):
         if tokens[tokens.argmin()] < 0:  # Padding in the data, for which the embedding has no place.
             padding = tokens < 0
             tokens[padding] = targets[padding] = weights[padding] = 0
-        return FORMATS[self.format](Row(tokens, targets, weights, lengths, padded))
+        return Row(tokens, targets, weights, lengths, padded)
 
     def _no_room_for_padding(self) -> SamplerConfigError:
         return SamplerConfigError(
@@ -208,7 +217,7 @@ class PackedDataset(Dataset[dict[str, Any]]):
             begin, count, key = self._equals(bisect_right(self._begins, slots.start) - 1, size, epoch)
             places.append(begin + kernels.feistel(np.arange(slots.start - begin, slots.stop - begin), count, key))
         documents = np.sort(self._sorted[np.concatenate(places)]) + np.int64(self.document_range[0])
-        lengths = self.store.lengths()[documents].astype(np.int64)
+        lengths = self.store.lengths_of(documents).astype(np.int64)
         kept = self._kept(lengths)
         stops = lengths if self.oversized == "split" else kept
         return list(zip(documents.tolist(), (stops - kept).tolist(), stops.tolist(), strict=True))
@@ -221,8 +230,10 @@ class PackedDataset(Dataset[dict[str, Any]]):
     def find(self, document: int, epoch: int = 0) -> list[int]:
         """The rows that hold part of a document in that epoch."""
         document, epoch, (first, stop) = whole("document", document), whole("epoch", epoch), self.document_range
-        lengths = self.store.lengths()[document : document + 1].astype(np.int64)
-        if not first <= document < stop or not (size := int(self._size_of(self._kept(lengths))[0])):
+        if not first <= document < stop:
+            return []
+        lengths = self.store.lengths(document, document + 1).astype(np.int64)
+        if not (size := int(self._size_of(self._kept(lengths))[0])):
             return []
         begin, count, key = self._equals(int(np.argmax(self._sizes == size)), size, epoch)
         place = np.searchsorted(self._sorted[begin : begin + count], np.array([document - first], np.uint32))

@@ -1,0 +1,175 @@
+"""All listing and reading of token files.
+
+Nothing is mapped. Some file systems refuse maps, a fault reads far more than it was asked for, and a mapped file that is
+cut short kills the process.
+"""
+
+from __future__ import annotations
+
+import functools
+import glob
+import hashlib
+import os
+import stat
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from megasamplers.errors import SamplerConfigError
+
+_OPEN_FILES = 64  # A process may have as few as 256 descriptors, and the loader needs its share.
+_FIRST, _LAST = 5120, 4096  # Bytes at a file's ends: enough for a header and 1,024 tokens of 32 bits.
+_TICK_NS = 20_000_000  # Two writes that are closer than this may get the same date.
+
+
+def located(path: str) -> str:
+    """A spelling that means the same from any working directory."""
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def exists(path: str) -> bool:
+    return os.path.lexists(os.path.expanduser(path))  # A broken link should be reported, and not passed over.
+
+
+def is_folder(path: str) -> bool:
+    return os.path.isdir(os.path.expanduser(path))
+
+
+def list_files(path: str, is_pattern: bool = False) -> list[str]:
+    """The files at or below a path, or whatever a pattern matches, spelled as it is. Hidden ones are left out."""
+    full = os.path.expanduser(path)
+    matches = glob.glob(full, recursive=True) if is_pattern else [full]
+    files = {file for match in matches for file in (_below(match, ()) if os.path.isdir(match) else [match])}
+    if full != path:
+        typed = path.partition("/")[0]
+        files = {typed + file.removeprefix(os.path.expanduser(typed)) for file in files}
+    return sorted(files)
+
+
+def _below(folder: str, above: tuple[str, ...]) -> list[str]:
+    real = os.path.realpath(folder)
+    if real in above:  # A link that leads back up.
+        return []
+    try:
+        with os.scandir(folder) as listing:
+            entries = [(entry.path, entry.is_dir()) for entry in listing if not entry.name.startswith(".")]
+    except OSError as error:
+        raise _unreadable(folder, error) from None
+    return [file for path, inner in entries for file in (_below(path, (*above, real)) if inner else [path])]
+
+
+class File:
+    """A file as it was when it was first seen. It holds no descriptor, so it can be sent to another process or node."""
+
+    __slots__ = ("ends", "path", "size", "stamp")
+
+    def __init__(self, path: str, size: int, ends: str, stamp: int | None = None) -> None:
+        self.path, self.size, self.ends = path, size, ends
+        self.stamp = stamp  # Its inode and dates when `ends` was last found to hold.
+
+    def read(self, ranges: Iterable[tuple[int, int]]) -> bytes:
+        """The bytes in those half-open ranges, end to end."""
+        try:
+            descriptor = _recently_opened(self)
+            data = b"".join([descriptor.read(start, stop) for start, stop in ranges])
+            status = os.fstat(descriptor.number)  # Afterwards, so that a write during the read is noticed.
+            if _stamp(status) != self.stamp:
+                # A new date proves nothing: people touch files to save them from a clean-up, and copy them to nodes.
+                if status.st_size != self.size or _digest(*descriptor.ends(self.size)) != self.ends:
+                    raise EOFError
+                self.stamp = _settled_stamp(status)
+        except EOFError:
+            raise _changed(self.path) from None
+        except OSError as error:
+            raise _unreadable(self.path, error) from None
+        return data
+
+    def as_json(self) -> list[str | int | None]:
+        """The constructor's arguments."""
+        return [self.path, self.size, self.ends, self.stamp]
+
+
+class Glimpse(NamedTuple):
+    """A file with the bytes at its ends, which answer most questions about it."""
+
+    file: File
+    first: bytes
+    last: bytes
+
+    def read(self, start: int, stop: int) -> bytes:
+        skipped = self.file.size - len(self.last)
+        if stop <= len(self.first):
+            return self.first[start:stop]
+        return self.last[start - skipped : stop - skipped] if start >= skipped else self.file.read([(start, stop)])
+
+
+def glimpse(path: str) -> Glimpse:
+    try:
+        descriptor = _Descriptor(path)
+        status = os.fstat(descriptor.number)
+        if not stat.S_ISREG(status.st_mode):
+            raise SamplerConfigError(f"{path} is a folder, a pipe or a device. Give a file of tokens.")
+        first, last = descriptor.ends(status.st_size)
+    except EOFError:
+        raise _changed(path) from None
+    except OSError as error:
+        raise _unreadable(path, error) from None
+    return Glimpse(File(path, status.st_size, _digest(first, last), _settled_stamp(status)), first, last)
+
+
+class _Descriptor:
+    """Closed when its last user lets go, so no thread loses it during a read. `pread` has no position to share."""
+
+    number = -1
+
+    def __init__(self, path: str) -> None:
+        self._close = os.close  # The module may be gone when the interpreter exits.
+        self.number = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A pipe would wait for a writer.
+        if hasattr(os, "posix_fadvise"):
+            try:  # noqa: SIM105  This runs for most rows of a large corpus, and suppress() is slow.
+                os.posix_fadvise(self.number, 0, 0, os.POSIX_FADV_RANDOM)
+            except OSError:
+                pass
+
+    def read(self, start: int, stop: int) -> bytes:
+        data = os.pread(self.number, stop - start, start)
+        while len(data) < stop - start:  # One call gives 2 GiB at most.
+            if not (more := os.pread(self.number, stop - start - len(data), start + len(data))):
+                raise EOFError
+            data += more
+        return data
+
+    def ends(self, size: int) -> tuple[bytes, bytes]:
+        first = self.read(0, min(size, _FIRST))
+        return first, first[-_LAST:] if size <= _FIRST else self.read(size - _LAST, size)
+
+    def __del__(self) -> None:
+        if self.number >= 0:
+            self._close(self.number)
+
+
+@functools.lru_cache(_OPEN_FILES)  # It takes no lock that a fork could leave held.
+def _recently_opened(file: File) -> _Descriptor:
+    return _Descriptor(file.path)
+
+
+def _stamp(status: os.stat_result) -> int:
+    return hash((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+def _settled_stamp(status: os.stat_result) -> int | None:
+    return _stamp(status) if abs(time.time_ns() - status.st_ctime_ns) > _TICK_NS else None
+
+
+def _digest(first: bytes, last: bytes) -> str:
+    return hashlib.sha256(first + last).hexdigest()[:12]
+
+
+def _changed(path: str) -> SamplerConfigError:
+    return SamplerConfigError(f"{path} has changed since it was first read. Restore it, and resume.")
+
+
+def _unreadable(path: str, error: OSError) -> SamplerConfigError:
+    return SamplerConfigError(
+        f"Can't read {path}: {error.strerror}.\nCheck that it is there, and that you may read it."
+    )
