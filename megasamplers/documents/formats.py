@@ -1,7 +1,7 @@
 """Where a file's tokens lie, their type, and the files beside it. One function for each format, all little-endian.
 
-Megatron's .idx holds a header, each sequence's length as int32, each one's byte offset in the .bin as int64, and then as
-int64 the edges between groups of them. datatrove's .index holds each document's end, in tokens, as uint64.
+Megatron's .idx holds a header, each sequence's length as int32, each one's byte offset in the .bin as int64, and then
+as int64 the edges between groups of them. datatrove's .index holds each document's end, in tokens, as uint64.
 """
 
 from __future__ import annotations
@@ -119,9 +119,11 @@ def _datatrove(data: Glimpse, dtype: str | None) -> Layout:
         counts[loss.file.path] = loss.file.size
     if metadata:
         tokenizer, count, *_ = (line.strip() for line in (*metadata.first.split(b"\n"), b""))
-        if not re.fullmatch(rb"\d{1,19}", count):
-            raise damaged(metadata.file.path, "its second line isn't a number of tokens")
-        dtype, counts[metadata.file.path] = "<u4" if tokenizer.endswith(b"|4") else "<u2", int(count)
+        dtype = "<u4" if tokenizer.endswith(b"|4") else "<u2"  # Before it wrote a width, there was only one.
+        if re.fullmatch(rb"\d{1,19}", count):
+            counts[metadata.file.path] = int(count)
+        if not counts and not tokenizer.endswith((b"|2", b"|4")):
+            raise damaged(metadata.file.path, "it gives neither the width of a token nor their number")
     elif dtype is None and size:
         raise SamplerConfigError(
             f"{path} has no {path}.metadata to say how wide its tokens are.\nCopy that file too, or give the source a "
@@ -147,7 +149,8 @@ def _llmc(data: Glimpse) -> Layout | None:
             "pattern that leaves it out."
         )
     if magic not in (_AUTOMODEL, *(known for known, _ in _LLMC_WIDTHS)):
-        if tokens and size - _LLMC_HEADER in (2 * tokens, 4 * tokens) and not any(header[16:]):
+        fits = version in (1, 7) or (tokens and size - _LLMC_HEADER in (2 * tokens, 4 * tokens))
+        if fits and size > _LLMC_HEADER and not any(header[32:]):  # As a bare array, its header would be trained on.
             raise damaged(path, f"it has a header like llm.c's, with the unknown magic number {magic}")
         return None
     width = width if (magic, version) == (_AUTOMODEL, 1) else _LLMC_WIDTHS.get((magic, version), 0)
@@ -159,7 +162,7 @@ def _llmc(data: Glimpse) -> Layout | None:
 def _npy(data: Glimpse) -> Layout | None:
     path, first = data.file.path, data.first
     if not first.startswith(b"\x93NUMPY"):
-        if b"'fortran_order'" in first[:128]:
+        if re.search(rb"^\x93NUM|'(descr|fortran_order|shape)'", first[:128]):
             raise damaged(path, "it has NumPy's header without its magic number")
         return None
     text = 10 if first[6:7] == b"\1" else 12

@@ -12,9 +12,9 @@ import numpy as np
 
 from megasamplers._values import shown, whole
 from megasamplers.documents.indexed import IndexedDocuments, IndexedStore
-from megasamplers.documents.records import COLUMNS, text_in
+from megasamplers.documents.records import COLUMNS, inner_lengths, text_in
 from megasamplers.documents.shard_file import ShardFile
-from megasamplers.documents.store import Piece, Store, Text
+from megasamplers.documents.store import Piece, Span, Store, Text
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders.budget.order import checked_lengths
 
@@ -131,6 +131,10 @@ class SequenceStore(Store):
         targets = np.concatenate([part.targets for part in parts], dtype=np.int64, casting="unsafe")
         weights = [np.ones(len(part.tokens)) if part.weights is None else part.weights for part in parts]
         return Text(tokens, targets, np.concatenate(weights, dtype=np.float32))
+
+    def parts(self, spans: list[Span]) -> list[tuple[Text, list[int]]]:
+        places = [(self, document, self.record(document), start, stop) for document, start, stop in spans]
+        return [(text_in(*place), inner_lengths(*place)) for place in places]
 
     def samples(self, firsts: list[int], lengths: int, tokens: int) -> Iterator[np.ndarray]:
         yield from (self._lengths[first : first + lengths] for first in firsts)

@@ -9,15 +9,16 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import accumulate, islice, pairwise
 from typing import Any
 
 import numpy as np
 
 from megasamplers._values import checked_index, shown
 from megasamplers.documents import formats, storage
-from megasamplers.documents.shards import ShardFile
+from megasamplers.documents.shard_file import Ranges, ShardFile
 from megasamplers.documents.shards import prefix_of as prefix_of
-from megasamplers.documents.store import Piece, Store, Text
+from megasamplers.documents.store import Piece, Span, Store, Text
 from megasamplers.errors import SamplerConfigError
 
 
@@ -89,17 +90,28 @@ class IndexedStore(Store):
         return Text(tokens, tokens, weights)
 
     def record(self, document: int) -> Mapping[str, Any]:
-        return self.joined_record(document, document + 1)
+        return {"input_ids": self.file.stored(self.extents([(document, document + 1)]))}
 
-    def joined_record(self, first: int, stop: int) -> Mapping[str, Any]:
-        """Those documents as one."""
-        edges = self.file.edges(first, stop).tolist()
-        if edges[-1] - edges[0] != sum(self.lengths(first, stop).tolist()):
-            raise self.damaged(f"the length and the offsets of document {first} disagree")
-        if not self.file.excluded and not self.file.layout.loss:
-            return {"input_ids": self.file.stored([(edges[0], edges[-1])])}
-        tokens, weights = self.file.read([(edges[0], edges[-1])])
-        return {"input_ids": tokens, "loss_mask": weights}
+    def parts(self, spans: list[Span]) -> list[tuple[Text, list[int]]]:
+        return self.parts_within([(document, document + 1) for document, _, _ in spans], spans)
+
+    def parts_within(self, groups: Ranges, spans: list[Span]) -> list[tuple[Text, list[int]]]:
+        """The same, where each span counts from the start of a range of documents."""
+        extents = zip(self.extents(groups), spans, strict=True)
+        tokens, weights = self.file.read([(begin + start, begin + stop) for (begin, _), (_, start, stop) in extents])
+        return [
+            (Text(tokens[low:high], tokens[low:high], None if weights is None else weights[low:high]), [high - low])
+            for low, high in pairwise(accumulate((stop - start for _, start, stop in spans), initial=0))
+        ]
+
+    def extents(self, groups: Ranges) -> Ranges:
+        """The tokens of each range of documents."""
+        edges = self.file.edges_of([document for group in groups for document in group])
+        extents, lengths = list(zip(edges[::2], edges[1::2], strict=True)), iter(self.file.lengths(groups).tolist())
+        for (first, stop), (begin, end) in zip(groups, extents, strict=True):
+            if begin > end or end - begin != sum(islice(lengths, stop - first)):
+                raise self.damaged(f"the length and the offsets of document {first} disagree")
+        return extents
 
     def samples(self, firsts: list[int], lengths: int, tokens: int) -> Iterator[np.ndarray]:
         yield self.file.lengths([(first, min(first + lengths, self.documents)) for first in firsts])

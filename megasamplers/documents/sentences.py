@@ -9,7 +9,7 @@ import numpy as np
 
 from megasamplers._values import whole
 from megasamplers.documents.indexed import IndexedStore
-from megasamplers.documents.store import Piece, Store, Text
+from megasamplers.documents.store import Piece, Span, Store, Text
 from megasamplers.errors import SamplerConfigError
 
 _PIECE, _SAMPLE = 2**18, 1024  # Edges that are read together.
@@ -60,7 +60,13 @@ class JoinedStore(Store):
         return self._sequences.read(pieces)
 
     def record(self, document: int) -> Mapping[str, Any]:
-        return self._sequences.joined_record(*self._edges[document : document + 2].tolist())
+        return {"input_ids": self._sequences.file.stored(self._sequences.extents([self._group(document)]))}
+
+    def parts(self, spans: list[Span]) -> list[tuple[Text, list[int]]]:
+        return self._sequences.parts_within([self._group(document) for document, _, _ in spans], spans)
+
+    def _group(self, document: int) -> tuple[int, int]:
+        return self._edges.item(document), self._edges.item(document + 1)
 
     def samples(self, firsts: list[int], lengths: int, tokens: int) -> Iterable[np.ndarray]:
         return self._sequences.samples(self._edges[firsts].tolist(), lengths, tokens)

@@ -107,22 +107,33 @@ class ShardFile:
 
     def edge(self, document: int) -> int:
         """A document's first token. `edge(documents)` is `tokens`."""
-        if whole(f"a document of {self.name}", document, 0, self.documents) == self.documents:
-            return self.tokens
-        return int(self.edges(document, document)[0]) if document else 0
+        return self.edges_of([whole(f"a document of {self.name}", document, 0, self.documents)])[0]
+
+    def edges_of(self, documents: Sequence[int]) -> list[int]:
+        """`edge` of each, in one call to the storage."""
+        edges = {0: 0, self.documents: self.tokens}
+        if inner := [document for document in {*documents} if document not in edges]:
+            at, unit = self._starts
+            starts = self._table("<i8", at, [(document, document + 1) for document in inner]).tolist()
+            if any(start % unit or not 0 <= start <= self.tokens * unit for start in starts):
+                raise self.damaged("an offset lies outside the tokens, or inside one")
+            edges.update(zip(inner, [start // unit for start in starts], strict=True))
+        return [edges[document] for document in documents]
+
+    @property
+    def _starts(self) -> tuple[int, int]:
+        """The byte at which the table has, or would have, the first document's start, and the units in a token."""
+        if self.layout.format == "megatron":
+            return IDX_HEADER.size + 4 * self.documents, self.dtype.itemsize
+        return -8, 1
 
     def edges(self, first: int, last: int) -> np.ndarray:
         """`edge` of each document from `first` to `last`, both included."""
-        if self.layout.format == "megatron":
-            starts = self._table("<i8", IDX_HEADER.size + 4 * self.documents, [(first, min(last + 1, self.documents))])
-            edges, rest = np.divmod(starts, self.dtype.itemsize)
-            if np.count_nonzero(rest):
-                raise self.damaged("an offset lies inside a token")
-            edges = np.append(edges, self.tokens) if last == self.documents else edges
-        else:
-            edges = self._table("<i8", 0, [(max(first - 1, 0), last)])
-            edges = edges if first else np.append(0, edges)
-        if edges[0] < 0 or edges[-1] > self.tokens or np.count_nonzero(edges[1:] < edges[:-1]):
+        (at, unit), edges = self._starts, np.full(last - first + 1, self.tokens, np.int64)
+        low = max(first, 1)
+        starts = self._table("<i8", at, [(low, max(min(last + 1, self.documents), low))])
+        edges[: low - first], edges[low - first :][: len(starts)] = 0, starts // unit
+        if (starts % unit).any() or edges[0] < 0 or edges[-1] > self.tokens or (edges[1:] < edges[:-1]).any():
             raise self.damaged(f"the offsets from document {first} on don't ascend through the tokens")
         return edges
 
@@ -130,7 +141,7 @@ class ShardFile:
         """Those of the documents in each half-open range, as int32."""
         if self.layout.format == "megatron":
             return self._table("<i4", IDX_HEADER.size, ranges)
-        lengths = np.concatenate([np.empty(0, np.int64), *(np.diff(self.edges(*pair)) for pair in ranges)])
+        lengths = np.concatenate([np.diff(self.edges(*pair)) for pair in ranges])
         whole(f"the length of a document of {self.name}", int(lengths.max(initial=0)), 0, 2**31 - 1)
         return lengths.astype(np.int32)
 

@@ -98,8 +98,12 @@ def _shards_among(files: list[str], path: str) -> list[Found]:
     return [Found(name, storage.located(file)) for name, file in sorted(shards)]
 
 
+def _shared_start(names: list[str]) -> str:
+    return os.path.commonprefix(names)  # noqa: RUF071  It may end inside a name, as a pattern's start may.
+
+
 def _refuse_held_out(path: str, names: list[str]) -> None:
-    folder = os.path.commonprefix(names).rpartition("/")[0]
+    folder = _shared_start(names).rpartition("/")[0]
     inner = {name: name[len(folder) :] for name in names}
     held = {name for name in names if _HELD_OUT.search(inner[name])}
     if any("train" in part for part in inner.values()):
@@ -108,7 +112,7 @@ def _refuse_held_out(path: str, names: list[str]) -> None:
     if not held or not rest:
         return
     patterns = (
-        glob.escape(os.path.commonprefix(rest).rstrip("0123456789")) + "*",
+        glob.escape(_shared_start(rest).rstrip("0123456789")) + "*",
         os.path.join(glob.escape(folder), "**", "*train*"),
     )
     works = [one for one in patterns if [shard.name for shard in _shards_among(_files(one), one)] == rest]

@@ -1,7 +1,7 @@
 """All listing and reading of token files.
 
-Nothing is mapped. Some file systems refuse maps, a fault reads far more than it was asked for, and a mapped file that is
-cut short kills the process.
+Nothing is mapped. Some file systems refuse maps, a fault reads far more than it was asked for, and a mapped file that
+is cut short kills the process.
 """
 
 from __future__ import annotations

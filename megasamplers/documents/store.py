@@ -13,6 +13,7 @@ import numpy as np
 from megasamplers._values import listed, shown, whole
 from megasamplers.errors import SamplerConfigError
 
+Span = tuple[int, int, int]  # A document, and a start and a stop in it.
 Piece = tuple[int, int, int, int]  # A document, a start and a stop in it, and that start's offset in the whole stream.
 
 # Saved fingerprints depend on these: how many places are sampled, and how many lengths and tokens at each.
@@ -49,7 +50,11 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def record(self, document: int) -> Mapping[str, Any]:
-        """A document's `input_ids`, and whatever else it has."""
+        """A document's `input_ids`, and whatever else it has, as they are stored."""
+
+    @abc.abstractmethod
+    def parts(self, spans: list[Span]) -> list[tuple[Text, list[int]]]:
+        """Each span's text, and the lengths of the documents in it: several if it was packed before."""
 
     @abc.abstractmethod
     def samples(self, firsts: list[int], lengths: int, tokens: int) -> Iterable[np.ndarray]:

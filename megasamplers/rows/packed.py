@@ -14,7 +14,6 @@ from torch.utils.data import Dataset
 from megasamplers import kernels
 from megasamplers._values import checked_index, choice, flag, whole
 from megasamplers.documents.in_memory import store_of
-from megasamplers.documents.records import inner_lengths, text_in
 from megasamplers.documents.sentences import joined
 from megasamplers.documents.store import Store
 from megasamplers.errors import SamplerConfigError
@@ -181,12 +180,11 @@ class PackedDataset(Dataset[dict[str, Any]]):
         sizes = [stop - start + (start - stop) % self.multiple for _, start, stop in spans]
         tokens, weights = np.full(sum(sizes), self.pad_token, np.int64), np.zeros(sum(sizes), np.float32)
         targets, lengths, at = tokens.copy(), list[int](), 0
-        for (document, start, stop), size in zip(spans, sizes, strict=True):
-            record, here = self.store.record(document), slice(at, at + stop - start)
-            text = text_in(self.store, document, record, start, stop)
+        for (text, inner), size in zip(self.store.parts(spans), sizes, strict=True):
+            here = slice(at, at + len(text.tokens))
             tokens[here], targets[here] = text.tokens, text.targets
             weights[here] = 1 if text.weights is None else text.weights
-            lengths += inner_lengths(self.store, document, record, start, stop)
+            lengths += inner
             at += size
         if self.multiple > 1 and len(lengths) > len(spans):
             raise self._no_room_for_padding()

@@ -60,7 +60,7 @@ def test_workers_read_the_same_rows(tmp_path, context):
     }
     alone = ms.build_dataloader(None, config)
     expected = [batch["tokens"].tolist() for batch in alone]
-    alone.dataset[0]  # The maps are open when the workers start.
+    alone.dataset[0]  # The files are open when the workers start.
     loader = ms.build_dataloader(alone.dataset, config, data_path=None, num_workers=1, multiprocessing_context=context)
     assert [batch["tokens"].tolist() for batch in loader] == expected
 
@@ -122,7 +122,7 @@ def test_a_fuzzed_index_gives_the_right_tokens_or_an_error_that_names_it(tmp_pat
     assert refused > 300
 
 
-def test_a_file_that_is_written_anew_is_not_served_from_the_old_map(tmp_path):
+def test_a_file_that_is_written_anew_is_not_served_from_the_old_descriptor(tmp_path):
     for token in (1, 2):
         write_pair(tmp_path / "new", [np.array([token])])
         for end in (".bin", ".idx"):
@@ -134,7 +134,7 @@ def test_5000_sources_run_with_few_file_descriptors(tmp_path):
     paths = [write_pair(tmp_path / f"s{n}", [np.arange(5) + 5 * n]) for n in range(5000)]
 
     def main(rank):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         config = {"name": "corpus", "data_path": paths, "seq_length": 4, "micro_batch_size": 500, "num_workers": 2}
         return [n for batch in take(ms.build_dataloader(None, config), 10) for n in batch["tokens"][:, 0].tolist()]
 
