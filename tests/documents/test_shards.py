@@ -34,12 +34,11 @@ def names(path):
 
 
 def test_folders_patterns_files_and_prefixes(files):
-    files(
-        "d/a.bin d/a.idx d/a/c.npy d/b.ds d/b.ds.index d/x.ds.metadata d/README d/c.csv.gz d/.e.bin d/.git/f.bin d/g.tok"
-    )
+    files("d/a.bin d/a.idx d/a/c.npy d/b.ds d/b.ds.index d/x.ds.metadata d/README d/c.csv.gz d/.e.bin")
     files(
         "d/cache/GPTDataset_indices/0a-GPTDataset-train-sample_index.npy d/a_train_indexmap_9ns_doc_idx.npy e[1]/h.bin"
     )
+    files("d/.git/f.bin d/g.tok")
     os.symlink("..", "d/a/up")
     for path, expected in {
         "d": "d/a d/a/c.npy d/b.ds",
