@@ -13,6 +13,7 @@ import numpy as np
 from megasamplers._values import listed, shown, whole
 from megasamplers.errors import SamplerConfigError
 
+Span = tuple[int, int, int]  # A document, and a start and a stop in it.
 Piece = tuple[int, int, int, int]  # A document, a start and a stop in it, and that start's offset in the whole stream.
 
 # Saved fingerprints depend on these: how many places are sampled, and how many lengths and tokens at each.
@@ -33,11 +34,15 @@ class Store(abc.ABC):
     tokens: int
 
     @abc.abstractmethod
-    def lengths(self) -> np.ndarray: ...
+    def lengths(self, first: int = 0, stop: int | None = None) -> np.ndarray:
+        """Those of all documents, or of a range of them."""
+
+    def lengths_of(self, documents: np.ndarray) -> np.ndarray:
+        return self.lengths()[documents]
 
     @abc.abstractmethod
-    def starts(self) -> tuple[np.ndarray, int]:
-        """Where each document starts in the stream, and how many units of that make a token."""
+    def offset(self, document: int) -> int:
+        """Where a document starts in the stream. `offset(documents)` is `tokens`."""
 
     @abc.abstractmethod
     def read(self, pieces: list[Piece]) -> Text:
@@ -45,7 +50,11 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def record(self, document: int) -> Mapping[str, Any]:
-        """A document's `input_ids`, and whatever else it has."""
+        """A document's `input_ids`, and whatever else it has, as they are stored."""
+
+    @abc.abstractmethod
+    def parts(self, spans: list[Span]) -> list[tuple[Text, list[int]]]:
+        """Each span's text, and the lengths of the documents in it: several if it was packed before."""
 
     @abc.abstractmethod
     def samples(self, firsts: list[int], lengths: int, tokens: int) -> Iterable[np.ndarray]:
@@ -53,16 +62,6 @@ class Store(abc.ABC):
 
     def damaged(self, reason: str) -> SamplerConfigError:
         return SamplerConfigError(f"The documents ({self.name}) can't be used: {reason}.")
-
-    def offset(self, document: int) -> int:
-        if document == self.documents:
-            return self.tokens
-        starts, unit = self.starts()
-        return int(starts[document]) // unit
-
-    @abc.abstractmethod
-    def offset_unmapped(self, document: int) -> int:
-        """The same at start-up, when it isn't worth getting ready to read."""
 
     def columns(self) -> set[str]:
         return {"input_ids"}
