@@ -4,33 +4,27 @@ from __future__ import annotations
 
 import os
 import re
-import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from megasamplers._files import parse_tree, read_text, read_tree
-from megasamplers._values import MAX_BYTES, choice, listed, number, shown
-from megasamplers.documents.indexed import prefix_of
+from megasamplers._files import parse_tree, read_text
+from megasamplers._values import MAX_BYTES, choice, listed, shown
+from megasamplers.corpus.list_lines import MOST_WORDS, Word, check_length, is_number, weight, words_in_lines
+from megasamplers.corpus.list_paths import is_list, is_pair, is_shards, require_source, source_named
 from megasamplers.errors import SamplerConfigError
 from megasamplers.megatron_data.split import PARTS, split_ranges
 
-_WORDS = re.compile(r""""[^"]*"|'[^']*'|[^\s,;\[\]]+""")
-_NUMBER = r"[-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
-_MOST_WORDS_IN_A_PATH = 12
-# What a line may hold before a label. Two weights are a decimal comma, which has an error of its own.
-_BEFORE_A_LABEL = (["weight", "prefix"], ["weight", "share", "prefix"], ["weight", "weight", "prefix"])
+_BRIDGES_PAIR = re.compile(r"[(\[]\s*\[(.*)\]\s*,\s*(?:None|null|\[([^\[\]]*)\])[\s,]*[)\]]", re.DOTALL)
 
 
 class Entry(NamedTuple):
-    prefix: str
+    prefix: str  # A local .bin/.idx prefix, or the name of a source of shards.
     weight: float | None = None
     share: tuple[float, float] | None = None  # The documents to use, as fractions of all.
     label: str | None = None
-
-
-Word = tuple[str, Any]  # "weight", "share", "prefix", "label" or "part", and its value.
+    paths: tuple[str, ...] = ()  # What to list for a source of shards, as it was typed.
 
 
 class NoSuchPartError(SamplerConfigError):
@@ -47,9 +41,12 @@ def read_entries(data_path: Any, split: Any, part: str) -> list[Entry]:
     """The sources of one part, each with the share of its documents that belongs to that part."""
     sections: dict[str | None, list[Word]] = {}
     name = None
-    for kind, value in _words(data_path, may_be_file=True):
+    words = list(_words(data_path, may_be_file=True))
+    # StarCoder's VALID_name: groups. Alone, a group of any name may be trained on.
+    has_groups = part != "train" or len({value for kind, value in words if kind == "part"}) > 1
+    for kind, value in words:
         if kind == "part":
-            name = value
+            name = re.sub(r"^(valid|test)_.+", r"\1", value) if has_groups else value
         else:
             sections.setdefault(name, []).append((kind, value))
     if not sections:
@@ -73,8 +70,8 @@ def read_entries(data_path: Any, split: Any, part: str) -> list[Entry]:
 
 def _entries(words: list[Word]) -> list[Entry]:
     kinds = [kind for kind, _ in words]
-    if kinds == ["prefix", "weight"] * (len(kinds) // 2):  # As in a mapping.
-        return [Entry(prefix, weight) for (_, prefix), (_, weight) in zip(words[::2], words[1::2], strict=True)]
+    if kinds == ["path", "weight"] * (len(kinds) // 2):  # As in a mapping.
+        return [_entry(path, weight=given) for (_, path), (_, given) in zip(words[::2], words[1::2], strict=True)]
     entries: list[Entry] = []
     waiting: dict[str, Any] = {}
     for kind, value in words:
@@ -83,8 +80,8 @@ def _entries(words: list[Word]) -> list[Entry]:
                 f"data_path has {waiting[kind]} and then {value}, with no path between. Write a weight before each "
                 "path, with a point for decimals: 0.3 data/web."
             )
-        if kind == "prefix":
-            entries.append(Entry(value, **waiting))
+        if kind == "path":
+            entries.append(_entry(value, **waiting))
             waiting = {}
         elif kind == "label":
             entries[-1] = entries[-1]._replace(label=value)
@@ -94,113 +91,105 @@ def _entries(words: list[Word]) -> list[Entry]:
         raise SamplerConfigError(f"data_path ends in {next(iter(waiting.values()))}, with no path after it.")
     bare = [entry.prefix for entry in entries if entry.weight is None]
     if 0 < len(bare) < len(entries):
-        _require_pair(bare[0])
+        require_source(bare[0])
         raise SamplerConfigError(f"data_path gives {bare[0]} no weight. Give every source one, or none.")
-    return entries
+    return _joined(entries) if bare else entries
 
 
-def _words(value: Any, may_be_file: bool) -> Iterator[Word]:
+def _entry(path: str, **fields: Any) -> Entry:
+    name, paths = source_named(path)
+    return Entry(name, paths=paths, **fields)
+
+
+def _joined(entries: list[Entry]) -> list[Entry]:
+    """Without weights, the lines with one label are one source."""
+    groups: dict[str | int, list[Entry]] = {}
+    for place, entry in enumerate(entries):
+        groups.setdefault(entry.label or place, []).append(entry)
+    return [
+        Entry(key, paths=tuple(entry.prefix for entry in group)) if isinstance(key, str) else group[0]
+        for key, group in groups.items()
+    ]
+
+
+def _words(value: Any, may_be_file: bool, in_list: bool = False) -> Iterator[Word]:
     if isinstance(value, str | os.PathLike):
         yield from _words_in_text(os.fspath(value), may_be_file)
     elif isinstance(value, Mapping):
         for key, item in value.items():
-            if isinstance(item, str | int | float) and re.fullmatch(_NUMBER, str(item).strip()):
-                yield from (("prefix", _prefix(str(key).strip())), _weight(item))
+            if isinstance(item, str | int | float) and is_number(item):
+                yield from (("path", str(key).strip()), weight(item))
             elif key in ("data_path", "data_prefix") and len(value) == 1:
                 yield from _words(item, may_be_file)
             elif str(key).lower() in (*PARTS, "validation"):
                 yield from (("part", part_named(key)), *(() if item is None else _words(item, may_be_file)))
-            else:
+            elif is_pair(str(key)) or "/" in str(key) or (is_shards(str(key)) and not isinstance(item, Mapping)):
                 raise SamplerConfigError(f"data_path gives {key} the weight {shown(item)}, which is not a number.")
+            else:
+                raise SamplerConfigError(
+                    f"data_path has the key {shown(key)}, which is not a source with a weight. If this is a trainer's "
+                    "whole config, give only its list of sources, like [0.7, data/web, 0.3, data/code]."
+                )
     elif isinstance(value, int | float | np.number):
-        yield _weight(value)
+        yield weight(value)
+    elif len(items := listed("data_path", value)) > MOST_WORDS:
+        raise SamplerConfigError(f"data_path has over {MOST_WORDS:,} items. Name folders or patterns, not each file.")
+    elif not in_list and _is_bridges_pair(items):  # A list of such pairs has one for each part, and must not be merged.
+        yield from _weighted([word for path in items[0] for word in _words(path, may_be_file)], items[1])
     else:
-        for item in listed("data_path", value):
-            yield from _words(item, may_be_file)
+        for item in items:
+            yield from _words(item, may_be_file, in_list=True)
+
+
+def _is_bridges_pair(items: Sequence[Any]) -> bool:
+    """Megatron-Bridge's `([paths], [weights])`, or `([paths], None)`."""
+    if len(items) != 2 or isinstance(items[0], str) or not isinstance(items[0], Sequence):
+        return False
+    paths, weights = items
+    has_weights = isinstance(weights, Sequence) and not isinstance(weights, str) and len(weights) > 0
+    are_paths = all(isinstance(path, str | os.PathLike) and not is_number(path) for path in paths)
+    return are_paths and (weights is None or (has_weights and all(map(is_number, weights))))
+
+
+def _weighted(paths: list[Word], weights: Sequence[Any] | None) -> list[Word]:
+    if weights is None:
+        return paths
+    if len(paths) != len(weights):
+        raise SamplerConfigError(f"data_path has {len(paths)} paths and {len(weights)} weights. Give each path one.")
+    return [word for path, given in zip(paths, weights, strict=True) for word in (weight(given), path)]
 
 
 def _words_in_text(text: str, may_be_file: bool) -> Iterator[Word]:
     if len(text) > MAX_BYTES or "\0" in text:
         raise SamplerConfigError(f"data_path={shown(text)} is not text, or is longer than the limit of 16 MiB.")
-    text = text.strip()
-    if re.fullmatch(_NUMBER, text):
-        yield _weight(text)
-    elif _is_pair(text):
-        yield "prefix", _prefix(text)
-    elif may_be_file and os.path.isfile(os.path.expanduser(text)):
-        try:
-            is_tree = text.lower().endswith((".json", ".yaml", ".yml"))
-            yield from _words(read_tree(text) or "" if is_tree else read_text(text), may_be_file=False)
-        except SamplerConfigError as error:
-            raise SamplerConfigError(f"In {text}: {error}") from None
-    elif text.startswith("{"):
+    check_length(text)
+    lines, text = text, text.strip()
+    if is_number(text):
+        yield weight(text)
+    elif is_pair(text):
+        yield "path", text
+    elif may_be_file and is_list(text):
+        yield from _words_in_file(text)
+    elif is_shards(text):
+        yield "path", text
+    elif re.match(r"\{(?!\w+\})", text):
         yield from _words(parse_tree(text, "data_path"), may_be_file)
+    elif (pair := _BRIDGES_PAIR.fullmatch(text)) and (pair[2] is None or _are_weights(pair[2])):
+        yield from _weighted(list(words_in_lines(pair[1].replace("\n", " "))), pair[2] and listed("data_path", pair[2]))
     else:
-        for line in text.splitlines():
-            yield from _words_in_line(line)
+        yield from words_in_lines(lines)
 
 
-def _words_in_line(line: str) -> Iterator[Word]:
-    """Only the files themselves can show whether a space is part of a path."""
-    words = list(_WORDS.finditer(line))
-    comment = next((place for place, word in enumerate(words) if word[0].startswith("#")), len(words))
-    words, place = words[:comment], 0
-    kinds: list[str] = []  # Of the first few words.
-    while place < len(words):
-        word, stop = words[place][0], place + 1
-        found: list[Word]
-        may_be_label = kinds in _BEFORE_A_LABEL and stop == len(words)
-        if len(word) > 1 and word[0] == word[-1] and word[0] in "\"'" and not may_be_label:
-            found = list(_words_in_text(word[1:-1], may_be_file=False))
-        elif re.fullmatch(_NUMBER, word):
-            found = [_weight(word)]
-        elif ends := re.fullmatch(f"({_NUMBER}):({_NUMBER})", word):
-            if not 0 <= float(ends[1]) < float(ends[2]) <= 1:
-                raise SamplerConfigError(f"data_path has the range {word}. It must ascend within 0:1, like 0:0.969.")
-            found = [("share", (float(ends[1]), float(ends[2])))]
-        elif re.fullmatch(r"\w+:", word):
-            found = [("part", {"validation": "valid"}.get(word[:-1].lower(), word[:-1].lower()))]
-        elif word == "\\":  # From a shell script.
-            found = []
+def _are_weights(text: str) -> bool:
+    return {*map(is_number, listed("data_path", text))} == {True}
+
+
+def _words_in_file(path: str) -> Iterator[Word]:
+    try:
+        check_length(text := read_text(path))
+        if path.lower().endswith((".json", ".yaml", ".yml")):
+            yield from _words(parse_tree(text, path, path.lower().endswith(".json")) or "", may_be_file=False)
         else:
-            stop, path = _longest_path(line, words, place)
-            if path is None and not (may_be_label and "/" not in word):
-                rest = (end for end in range(place + 1, len(words)) if re.match(r"[/~]|[\d.]+$", words[end][0]))
-                _require_pair(line[words[place].start() : words[next(rest, len(words)) - 1].end()])
-            label = unicodedata.normalize("NFC", word.strip("\"'"))  # Two spellings of an accent are one label.
-            found = [("label", label) if path is None else ("prefix", _prefix(path))]
-        yield from found
-        place, kinds = stop, kinds + [kind for kind, _ in found] if len(kinds) < 4 else kinds
-
-
-def _longest_path(line: str, words: list[re.Match[str]], place: int) -> tuple[int, str | None]:
-    best: tuple[int, str | None] = place + 1, None
-    for last in range(place, min(place + _MOST_WORDS_IN_A_PATH, len(words))):
-        if last > place and words[last][0].startswith("/"):
-            break
-        if _is_pair(path := line[words[place].start() : words[last].end()].strip("\"'")):
-            best = last + 1, path
-    return best
-
-
-def _weight(value: Any) -> Word:
-    return "weight", float(number("a weight in data_path", value))
-
-
-def _prefix(path: str) -> str:
-    return path[: len(path) - len(os.path.expanduser(path)) + len(prefix_of(os.path.expanduser(path)))]
-
-
-def _is_pair(path: str) -> bool:
-    """Half a pair counts, so that the error can name the other half."""
-    prefix = prefix_of(os.path.expanduser(path))
-    return os.path.exists(f"{prefix}.idx") or os.path.exists(f"{prefix}.bin")
-
-
-def _require_pair(path: str) -> None:
-    if not _is_pair(path):
-        raise SamplerConfigError(
-            f"data_path names {shown(path)}, but there is no {repr(_prefix(path)[:300])[1:-1]}.idx, and no .bin beside "
-            "it.\nGive the path that the two share. A weight may come before it, and then a one-word label after it: "
-            "0.3 data/web_text_document web."
-        )
+            yield from _words_in_text(text, may_be_file=False)
+    except SamplerConfigError as error:
+        raise SamplerConfigError(f"In {path}, read as a list of sources: {error}") from None

@@ -1,10 +1,12 @@
 """Lists of sources, as people write them."""
 
+import gzip
 import json
 
 import pytest
 
 import megasamplers as ms
+from megasamplers.corpus.data_path import Entry, read_entries
 from tests.support.corpora import documents, write_pair, write_sources
 
 
@@ -29,6 +31,10 @@ TEXTS = [
     f"a,0.25\n{B},0.75",
     f'"TRAIN: 0.25 0:1 a, 0.75 0:1 {B}"',
     f"{{a: 0.25, {B}: 0.75}}",
+    f"(['a', '{B}'], [0.25, 0.75])",
+    f"sep=;\nOur mix for 2025;;\n;;\nweight;path;label\n0,25;a;common crawl\n0,75;{B};code\n",
+    f"Our mix\n0.25 a\n0.75 {B}",
+    f"0.25,a,2023\n0.75,{B},2024",
 ]
 
 
@@ -38,6 +44,7 @@ TEXTS = [
         *TEXTS,
         [0.25, "a", "0.75", B],
         [[0.25, "a"], [0.75, B]],
+        (["a", B], [0.25, 0.75]),
         {"a.idx": 0.25, B: "0.75"},
         {"train": [0.25, "a", 0.75, B], "test": ["a"]},
     ],
@@ -143,3 +150,90 @@ def test_what_is_in_doubt_is_refused(data_path, options, message):
 def test_two_spellings_of_an_accent_are_one_label():
     corpus = ms.Corpus.from_data_path(f"1 a caf\u00e9\n3 {B} cafe\u0301", 8, weights={"caf\u00e9": 8})
     assert list(corpus.weights.values()) == [2, 6]
+
+
+@pytest.fixture
+def shards(tmp_path):
+    for folder in ("web", "code", "a"):
+        (tmp_path / folder).mkdir()
+    for name in ("web/0.npy", "web/1.ds", "bare.bin", "tokens.u32"):
+        (tmp_path / name).write_bytes(b"\1\0\0\0")
+    (tmp_path / "raw.jsonl.gz").write_bytes(gzip.compress(b'{"text": "Hello"}\n'))
+    (tmp_path / "raw.json").write_text('{"text": "Hello"}\n{"text": "again"}\n')
+    (tmp_path / "trainer.yaml").write_text("seed: 1\nmodel:\n  data: {data_prefix: [a]}\n")
+
+
+def read(data_path, part="train"):
+    return read_entries(data_path, None, part)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "web",
+        "web/",
+        "web/**/*.ds",
+        "web/[0-9].npy",
+        "[vw]eb/?.ds",
+        "my data/*_[01]",
+        "web/1.ds",
+        "bare.bin",
+        "tokens.u32",
+    ],
+)
+def test_shards_are_a_source_in_every_form(shards, path):
+    one = Entry(path, paths=(path,))
+    assert read(path) == read([path]) == read(f"[{path}]") == read(([path], None)) == [one]
+    assert read(f"a {path}") == [Entry("a"), one]  # The prefix wins over the folder a.
+    for form in (f"[1, {path}, 2, a]", f"1 {path}\n2 a", f"{path},1\na,2", {path: 1, "a": 2}, ([path, "a"], [1, 2])):
+        assert read(form) == [one._replace(weight=1), Entry("a", 2)]
+    assert read(f"TRAIN: 1 0:0.5 {path}") == [one._replace(weight=1, share=(0, 0.5))]
+    assert read(f"1 {path} code") == [one._replace(weight=1, label="code")]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "web,web/0.npy\ncode,a\n\n# More\nweb,web/1.ds",
+        "web/0.npy web\na.bin code\nweb/1.ds web",
+        "The mix,\nlabel,path\nweb,web/0.npy\ncode,a\nweb,web/1.ds",
+    ],
+)
+def test_unweighted_lines_with_one_label_are_one_source(shards, text):
+    assert read(text) == [Entry("web", paths=("web/0.npy", "web/1.ds")), Entry("code", paths=("a",))]
+
+
+def test_a_header_can_say_that_numbers_are_labels():
+    assert read(f"label,path\n2023,a\n2023,{B}") == [Entry("2023", paths=("a", B))]
+
+
+def test_named_groups_together_are_the_valid_part():
+    text = f'"VALID_c++: 1 0.9:1 a" "VALID_go: 2 0.8:1 {B}"'
+    expected = [Entry("a", 1, (0.9, 1)), Entry(B, 2, (0.8, 1))]
+    assert read(text, "valid") == read(f'"TRAIN: 1 0:0.9 a"\n{text}', "valid") == expected
+
+
+@pytest.mark.parametrize(
+    ("data_path", "message"),
+    [
+        ("raw.jsonl.gz", "text data.*Tokenize"),
+        ("1 a 1 *.jsonl.gz", "text data.*Tokenize"),
+        ("raw.json", "text data.*Tokenize"),
+        ("trainer.yaml", "trainer's whole config"),
+        ("1 a 1 trainer.yaml", "give it alone"),
+        ("web,x/{TOKENIZER}/0.npy\nweb,x/{TOKENIZER}/1.npy", "Line 1.*placeholder {TOKENIZER}"),
+        ("{TOKENIZER}/*.npy", "placeholder {TOKENIZER}"),
+        ("web,web/0.npy\nweb,web/9.npy", "Line 2.*no web/9.npy"),
+        ("0.3 missing\n0.7 a", "Line 1.*no missing.idx"),
+        ("missing\na\nweb", "Line 1.*no missing.idx"),
+        ("30%,a\n70%,web/", "Line 1"),
+        ("1;a\n1,500;web", "Line 2.*1.500 or 1500"),
+        ("web code\ncode web", "Line 1.*either column"),
+        ((["a", "web"], [1]), "2 paths and 1 weights"),
+        ([(["a", "web"], [1, 2]), (["code", "web"], [1, 2])], "no path between"),
+        pytest.param("a\n" * 4_000_000, "over 1,048,576 words", id="4 million lines"),
+    ],
+)
+def test_a_list_that_cannot_be_read_gets_its_cause(shards, data_path, message):
+    with pytest.raises(ms.SamplerConfigError, match=message):
+        read(data_path)
