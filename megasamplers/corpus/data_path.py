@@ -172,8 +172,8 @@ def _words_in_text(text: str, may_be_file: bool) -> Iterator[Word]:
         yield from _words_in_file(text)
     elif is_shards(text):
         yield "path", text
-    elif re.match(r"\{(?!\w+\})", text):
-        yield from _words(parse_tree(text, "data_path"), may_be_file)
+    elif re.match(r"""\{(?!\w+\})|["']\{.*\}["']$""", text):
+        yield from _words(parse_tree(text.strip("\"'"), "data_path"), may_be_file)
     elif (pair := _BRIDGES_PAIR.fullmatch(text)) and (pair[2] is None or _are_weights(pair[2])):
         yield from _weighted(list(words_in_lines(pair[1].replace("\n", " "))), pair[2] and listed("data_path", pair[2]))
     else:

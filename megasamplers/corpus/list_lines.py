@@ -25,6 +25,7 @@ _BEFORE_A_LABEL = (["weight", "path"], ["weight", "share", "path"])
 _HEADINGS = {
     **dict.fromkeys(("path", "paths", "prefix", "file", "folder", "data_path", "data path"), "path"),
     **dict.fromkeys(("label", "name", "domain", "group"), "label"),
+    "weight": "weight",
 }
 
 Word = tuple[str, Any]  # "weight", "share", "path", "label" or "part", and its value.
@@ -49,8 +50,8 @@ def words_in_lines(text: str) -> Iterator[Word]:
     lines = [(place, _uncommented(line)) for place, line in enumerate(text.splitlines(), 1)]
     lines = [(place, line) for place, line in lines if _WORDS.search(line) and not re.match(r'"?sep=.\W*$', line)]
     if len(lines) < 2:
-        for _, line in lines:
-            yield from _words_in_line(line)
+        for line in lines:
+            yield from _words_in_line(line[1])
         return
     separator = next((mark for mark in "\t;," if mark in lines[-1][1]), None)
     start, header = _heading(lines, separator)
@@ -59,8 +60,10 @@ def words_in_lines(text: str) -> Iterator[Word]:
         return
     for line in lines[start:]:
         with _naming(line):
-            if header and "label" in header and "weight" not in header:
+            if header == ["label", "path"] or header == ["path", "label"]:  # Or a number would pass for a weight.
                 raise SamplerConfigError("the rows don't all fit the header. Give each one path and one label.")
+            if header and len(header) > 3 and ":" not in line[1]:
+                raise SamplerConfigError("there are too many columns. Keep only the weight, the path and the label.")
             yield from _words_in_line(line[1])
 
 
@@ -78,11 +81,21 @@ def _uncommented(line: str) -> str:
 
 
 def _cells(line: str, separator: str | None) -> list[str]:
-    cells = line.split(separator) if separator else re.findall(r""""[^"]*"|'[^']*'|\S+""", line)
+    cells = line.split(separator) if separator else _spaced_cells(line)
     if separator and '"' in line:
         with contextlib.suppress(csv.Error):
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
     return [text for cell in cells if (text := cell.strip().strip("\"'"))]
+
+
+def _spaced_cells(line: str) -> list[str]:
+    cells: list[str] = []
+    words, place = list(re.finditer(r""""[^"]*"|'[^']*'|\S+""", line)), 0
+    while place < len(words) and len(cells) < 8:  # More than a table has.
+        stop, path = _longest_path(line, words, place, pairs_only=False)
+        cells.append(path or words[place][0])
+        place = stop
+    return cells
 
 
 def _is_path(cell: str) -> bool:
@@ -98,14 +111,14 @@ def _heading(lines: list[Line], separator: str | None) -> tuple[int, list[str] |
     last = _cells(lines[-1][1], separator)
     weighted, start = any(map(_AMOUNT.fullmatch, last)), 0
     for place, (_, line) in enumerate(lines[:-1][:10]):
-        cells, words = _cells(line, separator), _WORDS.findall(line)
+        cells, words = _cells(line, separator), re.findall(r"""[^\s,;\[\]"']+""", line)
         ends = words if len(words) == 2 else words[:1]  # Where a weight would stand. A longer title may hold a year.
         if any(map(_is_path, cells + words)) or any(map(_AMOUNT.fullmatch, cells + ends)):
             break
-        kinds = [_HEADINGS.get(cell.lower(), "weight") for cell in cells]
+        kinds = [_HEADINGS.get(cell.lower(), "other") for cell in cells]
         if kinds.count("path") == 1 and len(cells) == len(last) and not all(map(is_shards, cells)):
             return place + 1, kinds
-        if any(map(is_shards, cells + words)) or re.match(r"\W*(\w+:\W*$|(?i:train|valid|test)\S*:)", line):
+        if any(map(is_shards, cells + words)) or re.match(r"\W*(\w+:\W*$|[\d.]+:|(?i:train|valid|test)\S*:)", line):
             break
         if start == place and (weighted or (separator and len(cells) == 1 < len(last))):
             start += 1
@@ -135,7 +148,7 @@ def _table(lines: list[Line], separator: str | None, header: list[str] | None) -
 def _kinds(columns: list[tuple[str, ...]], header: list[str] | None, first: Line) -> list[str] | None:
     kinds = []
     for place, column in enumerate(columns):
-        if header and header[place] != "weight":
+        if header and header[place] != "other":
             kinds.append(header[place])
         elif all(is_number(cell.replace(",", ".")) for cell in column):
             kinds.append("weight")
@@ -169,7 +182,7 @@ def _weight_in_cell(cell: str) -> Word:
         raise SamplerConfigError(
             f"{cell} could be {cell.replace(',', '.')} or {cell.replace(',', '')}. Write the one that you mean."
         )
-    return weight(cell.replace(",", "."))
+    return weight(pointed if is_number(pointed := cell.replace(",", ".")) else cell)
 
 
 def _label(word: str) -> Word:
