@@ -20,3 +20,7 @@ class StateMismatchError(SamplerConfigError):
     Traceback (most recent call last):
     megasamplers.errors.StateMismatchError: The state differs from this sampler in seed: 1 was saved, ...
     """
+
+
+class NoTokensError(SamplerConfigError, AttributeError):
+    """There is no count of tokens. Code that looks through all of a loader's attributes passes over it."""

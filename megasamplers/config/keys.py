@@ -44,9 +44,10 @@ ROW_KEYS: Keys = {"data_path": (Any, None), "split": (Any, None), "part": (str, 
 ROW_KEYS |= {"shuffle": (bool, True), "eod_token": (Count, None), "eod_mask_loss": (bool, False)}
 ROW_KEYS |= dict.fromkeys(["reset_position_ids", "reset_attention_mask", "create_attention_mask"], (bool, False))
 ROW_KEYS |= {"format": (str, "megatron"), "oversized": (str, "raise"), "multiple": (Count, 1)}
-ROW_KEYS |= {"pad_token": (Count, None)}
+ROW_KEYS |= {"pad_token": (Count, None), "sources": (Any, None), "exclude": (Any, None)}
 _CORPUS = _OWN | ROW_KEYS | {"weights": (Any, None), "changes": (Any, None), "temperature": (float, None)}
 _CORPUS |= {"max_epochs": (Any, None), "train_samples": (Count, None), "seed": (int | None, 0)}
+_CORPUS |= {"stages": (Any, None), "train_tokens": (Count, None), "unedited": (bool, None)}
 
 NAMES = {
     "sequential": Kind(nemo.MegatronPretrainingSampler, _NVIDIA),

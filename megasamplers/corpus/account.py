@@ -57,10 +57,14 @@ class Account:
     ) -> Account:
         """With today's sources and shards at those places, from when the known sources have had those `turns`."""
         before = _blank(self.seed, shards, len(sources), self.standing)
-        homes = [(place, source.longest_lane) for place, source in zip(listed, today, strict=True) for _ in source.shards]
+        homes = [
+            (place, source.longest_lane) for place, source in zip(listed, today, strict=True) for _ in source.shards
+        ]
         was = list(zip(before.source.tolist(), before.longest_lane.tolist(), strict=True))
         in_use = {*listed}
-        now = {shard: (source, REMOVED) for shard, (source, _) in enumerate(was[: len(self.shards)]) if source in in_use}
+        now = {
+            shard: (source, REMOVED) for shard, (source, _) in enumerate(was[: len(self.shards)]) if source in in_use
+        }
         now |= dict(zip(listed_shards, homes, strict=True))
         moves = [[shard, *home] for shard, home in sorted(now.items()) if home != was[shard]]
         touched = {home[0] for move in moves for home in (was[move[0]], move[1:]) if home[1] != REMOVED}

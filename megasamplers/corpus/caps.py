@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from megasamplers._values import shown
-from megasamplers.corpus.order import Source, normalised
+from megasamplers.corpus.account import Account
+from megasamplers.corpus.mixes import normalised
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders.base import digest
 
@@ -17,14 +18,14 @@ _ROUNDS = 10_000
 
 class Caps(NamedTuple):
     train_samples: int
-    rows: np.ndarray  # The most that each source may give, or infinity.
+    rows: np.ndarray  # The most that each source's shards may give, or infinity.
     names: Sequence[str] = ()
 
-    def spread(self, sources: Sequence[Source], listed: Sequence[int], in_use: np.ndarray) -> Caps:
-        """These caps on today's list, as caps on all sources so far."""
-        rows = np.full(len(sources), np.inf)
-        rows[list(listed)] = self.rows
-        return Caps(self.train_samples, np.where(in_use, rows, np.inf), [source.name for source in sources])
+    def spread(self, account: Account, in_use: np.ndarray | bool = True) -> Caps:
+        """These caps on today's list, as caps on the turns of all sources so far."""
+        rows = np.full(len(account.sources), np.inf)
+        rows[list(account.listed)] = self.rows
+        return Caps(self.train_samples, np.where(in_use, rows + account.unseen_turns, np.inf), account.sources)
 
     def summary(self) -> str:
         capped = np.flatnonzero(np.isfinite(self.rows))

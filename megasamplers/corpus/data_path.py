@@ -25,6 +25,7 @@ class Entry(NamedTuple):
     share: tuple[float, float] | None = None  # The documents to use, as fractions of all.
     label: str | None = None
     paths: tuple[str, ...] = ()  # What to list for a source of shards, as it was typed.
+    dtypes: tuple[str | None, ...] = ()  # For each of those, if any has one.
 
 
 class NoSuchPartError(SamplerConfigError):
@@ -59,7 +60,11 @@ def read_entries(data_path: Any, split: Any, part: str) -> list[Entry]:
     entries = _entries(sections[only])
     if split is not None and any(entry.share for entry in entries):
         raise SamplerConfigError("data_path gives ranges of documents, and so does split. Keep one of the two.")
-    if len(sections) > 1 or only in ("valid", "test") or (split is None and part == "train"):
+    return entries if len(sections) > 1 or only in ("valid", "test") else in_part(entries, split, part)
+
+
+def in_part(entries: list[Entry], split: Any, part: str) -> list[Entry]:
+    if split is None and part == "train":
         return entries
     if split is None:
         raise SamplerConfigError(f'part={part}, but nothing says which documents that is. Set split, like "969,30,1".')

@@ -3,33 +3,33 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
-import math
-import os
 import warnings
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from itertools import accumulate
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, TypeVar
 
 import numpy as np
 from torch.utils.data import Dataset
 
-from megasamplers._values import checked_index, choice, number, shown, suggestion, whole
-from megasamplers.corpus.data_path import Entry, part_named, read_entries
-from megasamplers.corpus.order import Source
-from megasamplers.datasets.identity import check_epochs_are_kept, identity_of
-from megasamplers.datasets.protocols import knows_epochs
-from megasamplers.documents.indexed import IndexedDocuments, prefix_of
+from megasamplers._values import checked_index, shown, whole
+from megasamplers.corpus.building import build, entries_of
+from megasamplers.corpus.data_path import part_named
+from megasamplers.corpus.lanes import LANE_TOKENS
+from megasamplers.corpus.records import Shard, Source
+from megasamplers.corpus.shards import Shards, other_rows
+from megasamplers.corpus.weights import Weigher, names_in_stages
+from megasamplers.datasets.identity import check_epochs_are_kept
+from megasamplers.datasets.padded import without_loss
+from megasamplers.documents.indexed import IndexedStore
 from megasamplers.errors import SamplerConfigError
-from megasamplers.orders.base import groups
 from megasamplers.orders.blended import MAX_SOURCES
-from megasamplers.rows.chunked import ChunkedDataset
+from megasamplers.rows.contiguous import ContiguousRows
 from megasamplers.rows.packed import PackedDataset
-from megasamplers.sampling.costs import RowSizes, row_sizes_of
 
-_PACKINGS: dict[str, Any] = {"chunk": ChunkedDataset, "best_fit": PackedDataset}
+T = TypeVar("T", bound="Corpus")
+_NOT_FOR_ROWS = ("data_path", "sources", "split", "part", "weights", "stages", "changes")
 
 
 class Corpus(Dataset[Any]):
@@ -55,7 +55,7 @@ class Corpus(Dataset[Any]):
         self._set_weights(weights)
 
     def _set_sources(
-        self, sources: Mapping[str, Any], part: str | None, labels: dict[str, str], left_out: list[str]
+        self, sources: Mapping[str, Any], part: str | None, labels: dict[str, str], left_out: Sequence[str]
     ) -> None:
         if not isinstance(sources, Mapping):
             raise SamplerConfigError(f"sources={shown(sources)} must map each source's name to its dataset.")
@@ -68,22 +68,26 @@ class Corpus(Dataset[Any]):
                     "Corpus.from_data_path."
                 )
             check_epochs_are_kept(source)
-        self.names, self._datasets = list(self.sources), list(self.sources.values())
-        self.sizes = [len(source) for source in self._datasets]
-        self.cumulative_sizes = list(accumulate(self.sizes))
-        self.part, self.labels, self._left_out = part, labels, left_out
+        self.names, self.sizes = list(self.sources), [len(source) for source in self.sources.values()]
+        self.cumulative_sizes, self.part, self.labels = list(accumulate(self.sizes)), part, labels
         self.weights: dict[str, float] | None = None
-        self._row_sizes: dict[int, RowSizes] = {}
+        each = [one if isinstance(one, Shards) else Shards([one], [name]) for name, one in self.sources.items()]
+        self.shards = Shards([rows for one in each for rows in one.datasets], [n for one in each for n in one.names])
+        self._first_shards = list(accumulate((len(one.datasets) for one in each), initial=0))
+        faults = {place: _fault(self.names[place], one, part) for place, one in enumerate(each) if one.datasets}
+        excluded = [place for place in range(len(each)) if place not in faults]
+        unusable = {place: fault for place, fault in faults.items() if fault}
+        self._weigher = Weigher(self.names, self.sizes, labels, left_out, unusable, excluded)
 
-    def _set_weights(self, weights: Any) -> None:
+    def _set_weights(self, weights: Any, staged: Iterable[Any] = ()) -> None:
         if weights is not None:
-            self.weights = dict(zip(self.names, self.weights_from(weights).tolist(), strict=True))
-        elif 0 in self.sizes:
+            self.weights = dict(zip(self.names, self.weights_from(weights, staged=staged).tolist(), strict=True))
+        elif self._weigher.unusable or not len(self):
             self.weights_from(dict.fromkeys(self.names, 1))
 
     @classmethod
     def from_data_path(
-        cls,
+        cls: type[T],
         data_path: Any,
         seq_length: int,
         *,
@@ -92,152 +96,127 @@ class Corpus(Dataset[Any]):
         seed: int = 0,
         packing: str = "chunk",
         weights: Mapping[str, float] | None = None,
+        exclude: Mapping[str, Any] | None = None,
         **row_options: Any,
-    ) -> Corpus:
-        """A corpus of Megatron's .bin/.idx pairs, each named by its prefix.
+    ) -> T:
+        """A corpus of token files. Each source is named as it is typed.
 
         Args:
-            data_path: `[weight, prefix, ...]` or prefixes alone, as a list or text; `{prefix: weight}`; or a file.
+            data_path: `[weight, path, ...]` or paths alone, as a list or text; `{path: weight}`; or a file of that. A
+                path is a .bin/.idx prefix, a folder, a pattern or a token file.
             seq_length: The tokens in a row, or with packing the most.
             split: Megatron's "969,30,1", with the same boundaries.
             part: "train", "valid" or "test". A source whose held-out part is less than a row is left out of it.
             seed: For each source's rows.
             packing: "chunk" for ChunkedDatasets, or "best_fit" for PackedDatasets.
             weights: By name or label. They override those in `data_path`.
+            exclude: For each shard, "all", or documents and ranges of tokens that the model must not see.
             **row_options: Further arguments for those datasets.
 
         Raises:
             SamplerConfigError: For an unknown option, a `data_path` that can't be read, or a missing or damaged file.
         """
-        part, rows = part_named(part), _PACKINGS[choice("packing", packing, _PACKINGS)]
-        known = [*inspect.signature(rows).parameters][2:]
-        for name in row_options.keys() - {*known} | row_options.keys() & {"document_range", "lengths"}:
-            elsewhere = any(name in inspect.signature(other).parameters for other in _PACKINGS.values())
-            hint = " Remove it." if elsewhere else suggestion(name, known)
-            raise SamplerConfigError(f"{name} is not an option of packing={packing}.{hint}")
-        sources, given, labels, places = {}, {}, {}, {}  # type: ignore[var-annotated]
-        entries = read_entries(data_path, split, part)
-        whole("the number of sources", len(entries), 1, MAX_SOURCES)
-        for entry in entries:
-            name = places.setdefault((os.path.abspath(entry.prefix), entry.share), _unused(entry, sources))
-            if name not in sources:
-                documents = IndexedDocuments(entry.prefix)
-                ends = entry.share and tuple(round(end * float(len(documents))) for end in entry.share)
-                sources[name] = rows(documents, seq_length, seed=seed, document_range=ends, **row_options)
-            if (entry.weight or 0) < 0:
-                raise SamplerConfigError(f"data_path gives {entry.prefix} the negative weight {entry.weight}.")
-            given[name] = given.get(name, 0) + (len(sources[name]) if entry.weight is None else entry.weight)
-            labels |= {name: entry.label} if entry.label else {}
+        if unknown := sorted(row_options.keys() & {*_NOT_FOR_ROWS}):
+            raise SamplerConfigError(f"{unknown[0]} is not an option of from_data_path. Corpus.from_config takes it.")
+        keys = {"data_path": data_path, "seq_length": seq_length, "split": split, "part": part, "seed": seed}
+        return cls.from_config(keys | {"packing": packing, "weights": weights, "exclude": exclude} | row_options)
 
-        left_out = [name for name, source in sources.items() if part != "train" and not len(source)]
-        if len(left_out) == len(sources):
+    @classmethod
+    def from_config(cls: type[T], keys: Mapping[str, Any]) -> T:
+        """The same from a config's keys, where `sources` may stand in place of `data_path`.
+
+        Args:
+            keys: The arguments of `from_data_path`. With `stages` or `changes`, `weights` may leave out what they name.
+        """
+        part, weights = part_named(keys.get("part") or "train"), keys.get("weights")
+        rows = {key: value for key, value in keys.items() if key not in _NOT_FOR_ROWS}
+        built = build(entries_of(keys, part), part, rows.pop("seq_length", None), **rows)
+        left_out = [name for name, source in built.sources.items() if part != "train" and not len(source)]
+        if len(left_out) == len(built.sources):
             raise SamplerConfigError(
                 f"No source has a whole row in its part {part}. Give that a larger share in split."
             )
         if left_out:
-            warnings.warn(f"The part {part} of {shown(left_out)} is less than a row, and is left out.", stacklevel=2)
-        kept = {name: source for name, source in sources.items() if name not in left_out}
+            warnings.warn(f"The part {part} of {shown(left_out)} is less than a row, and is left out.", stacklevel=3)
+        kept = {name: source for name, source in built.sources.items() if part == "train" or len(source)}
         if part != "train" and weights:  # One config serves all parts, and they may have different sources.
             with contextlib.suppress(SamplerConfigError):
-                training = read_entries(data_path, split, "train")
-                left_out += [name for entry in training for name in (entry.prefix, entry.label) if name]
+                left_out += [
+                    name for entry in entries_of(keys, "train") for name in (entry.prefix, entry.label) if name
+                ]
         corpus = cls.__new__(cls)  # The weights can't be checked before the labels are known.
-        corpus._set_sources(kept, part, labels, left_out)  # noqa: SLF001
-        if entries[0].weight is not None or len(entries) > len(sources):
-            corpus.weights = {name: given[name] for name in kept}
-        corpus._set_weights(corpus.weights if weights is None else weights)  # noqa: SLF001
+        corpus._set_sources(kept, part, built.labels, left_out)  # noqa: SLF001
+        corpus.weights = built.weights and {name: built.weights[name] for name in kept}
+        staged = names_in_stages(keys.get("stages"), keys.get("changes"))
+        corpus._set_weights(corpus.weights if weights is None else weights, staged)  # noqa: SLF001
         return corpus
 
-    def weights_from(self, given: Any, key: str = "weights", others: float | None = None) -> np.ndarray:
+    def weights_from(
+        self, given: Any, key: str = "weights", others: float | None = None, staged: Iterable[Any] = ()
+    ) -> np.ndarray:
         """A weight for each source, in the order of the sources.
 
         Args:
             given: Weights by name or label.
             key: What an error calls that mapping.
             others: The weight of the sources that it leaves out. With None they keep their own.
+            staged: Names that get 0 if they are left out and have no weight of their own.
         """
-        if not isinstance(given, Mapping):
-            raise SamplerConfigError(f"{key}={shown(given)} must map names to weights, like {{{self.names[0]}: 0.5}}.")
-        own = np.array(self.sizes if self.weights is None else list(self.weights.values()), np.float64)
-        weights = own.copy() if others is None else np.full(len(own), float(others))
-        named: set[int] = set()
-        for name, weight in given.items():
-            places = self._places.get(name) or self.places_of(name, key)
-            weight = weight if type(weight) in (int, float) else float(number(f"{key}[{name}]", weight))
-            if not 0 <= weight < 1e300 or not named.isdisjoint(places):
-                raise SamplerConfigError(
-                    f"{key} must give {name} one weight, of at least 0, but it has {shown(given)}."
-                )
-            named.update(places)
-            if len(places) == 1:
-                weights[places[0]] = weight
-            elif places:  # Sources with one label share its weight as they did before.
-                shares = own[places] if own[places].any() else np.ones(len(places))
-                weights[places] = weight * shares / shares.sum()
-        if others is None and self.weights is None and len(named) < len(own) and weights[[*named]].any():
-            missing = self.names[min({*range(len(own))} - named)]
-            raise SamplerConfigError(f"{key} has none for {missing}. Use 0 to leave a source out.")
-        if others is None and 0 < len(named) < len(own):
-            self._refuse_forgotten(key, given, weights, named)
-        if len(empty := np.flatnonzero((weights > 0) & (np.array(self.sizes) == 0))):
-            raise SamplerConfigError(
-                f"The source {self.names[empty[0]]} has too few tokens for one row. Leave it out, or give it weight 0."
-            )
-        if not weights.any():
-            raise SamplerConfigError(f"{key}={shown(given)} gives no source any weight.")
-        return weights
-
-    def _refuse_forgotten(self, key: str, given: Mapping[str, Any], weights: np.ndarray, named: set[int]) -> None:
-        """Shares of the whole, beside a weight that is still a count of tokens."""
-        total, share = sum(float(number(key, weight)) for weight in given.values()), weights[[*named]].sum()
-        wholes = (1, 100) if len(given) > 1 else (1,)
-        if 0 < share < weights.sum() / 100 and any(math.isclose(total, one, rel_tol=0.015) for one in wholes):
-            place = max({*range(len(weights))} - named, key=weights.__getitem__)
-            name = self.labels.get(self.names[place], self.names[place])
-            raise SamplerConfigError(
-                f"{key} adds up to {total:g}, but has none for {name}, which keeps its weight of "
-                f"{weights[self.places_of(name)].sum():.17g}. The sources that it names would get "
-                f"{share / weights.sum():.2%} of the rows.\nGive every source a weight. Use 0 to leave one out."
-            )
+        return self._weigher.weights(given, self.weights, key, others, staged)
 
     def places_of(self, name: Any, key: str = "source") -> list[int]:
         """The sources that a name stands for: one by its name, path or file name, or all with that label."""
-        text = str(name).strip()
-        for spelling in (text, prefix_of(text), os.path.abspath(prefix_of(text))):
-            if spelling in self._places:
-                return self._places[spelling]
-        raise SamplerConfigError(f"{key} names {shown(name)}, which is not a source.{suggestion(text, self._places)}")
+        return self._weigher.places_of(name, key)
 
-    @cached_property
-    def _places(self) -> dict[str, list[int]]:
-        files: dict[str, list[int]] = {}
-        labels: dict[str, list[int]] = {name: [] for name in (*self._left_out, *self.labels.values())}
-        for place, name in enumerate(self.names):
-            for spelling in {os.path.basename(name), os.path.abspath(name)}:
-                files.setdefault(spelling, []).append(place)
-            if name in self.labels:
-                labels[self.labels[name]].append(place)
-        unique = {name: places for name, places in files.items() if len(places) == 1}
-        gone = {spell(name): [] for name in self._left_out for spell in (os.path.basename, os.path.abspath)}  # type: ignore[var-annotated]
-        return gone | unique | labels | {name: [place] for place, name in enumerate(self.names)}
+    @property
+    def listing(self) -> list[Source]:
+        """What state knows of each source's shards."""
+        sources, records, datasets = [], self.shards.records, self.shards.datasets
+        for name, (first, stop) in zip(self.names, pairwise(self._first_shards), strict=True):
+            longest_lane = 0
+            if first < stop and isinstance(rows := datasets[first], ContiguousRows):
+                longest_lane = max(LANE_TOKENS // rows.seq_length, 1) if rows.offsets else 1
+            sources.append(Source(name, records[first:stop], longest_lane))
+        return sources
 
-    def use_rows_as_saved(self, saved: Sequence[Source]) -> bool:
-        """Gives each source the rows that it had in the release that began the run. Says whether any has changed."""
-        packed = {name: rows for name, rows in self.sources.items() if isinstance(rows, PackedDataset)}
-        known: dict[str, list[dict[str, Any]]] = {}
-        for source in saved if packed else ():
-            known.setdefault(source.identity, []).append(source._asdict())
-        earlier = {}
-        for name, rows in packed.items():
-            found = map(rows.as_saved, known.get(Source("", 0, **rows.fingerprint).identity, ()))
-            if (twin := next((each for each in found if each is not None), None)) is not None:
-                earlier[name] = twin
-        if earlier:
-            weights = self.weights
-            self._set_sources(self.sources | earlier, self.part, self.labels, self._left_out)
-            self.weights = weights
-            vars(self).pop("fingerprint", None)
-        return bool(earlier)
+    @property
+    def lists_folders(self) -> bool:
+        """Whether its data may have changed although its config hasn't."""
+        return any(isinstance(source, Shards) and source.datasets for source in self.sources.values())
+
+    def released_fingerprint(self, shard: int) -> Any:
+        """The `data` that a shard of contiguous rows would have as a prefix, if it could be one."""
+        rows = self.shards.datasets[shard]
+        return IndexedStore(rows.file).fingerprint if rows.document_range else None
+
+    def use_rows_as_saved(self, saved: Sequence[Shard]) -> bool:
+        """Gives each shard the rows that it had in the release that began the run. Says whether any has changed."""
+        datasets, known = list(self.shards.datasets), dict[str | None, list[dict[str, Any]]]()
+        packed = {number: rows for number, rows in enumerate(datasets) if isinstance(rows, PackedDataset)}
+        for shard in saved if packed else ():
+            known.setdefault(shard.identity, []).append(shard._asdict())
+        for number, rows in packed.items():
+            found = map(rows.as_saved, known.get(self.shards.records[number].identity, ()))
+            datasets[number] = next((each for each in found if each is not None), rows)
+        if all(datasets[number] is rows for number, rows in packed.items()):
+            return False
+        sources, weights = {}, self.weights
+        for (name, source), (first, stop) in zip(self.sources.items(), pairwise(self._first_shards), strict=True):
+            sources[name] = (
+                Shards(datasets[first:stop], source.names) if isinstance(source, Shards) else datasets[first]
+            )
+        self._set_sources(sources, self.part, self.labels, self._weigher.left_out)
+        self.weights = weights
+        vars(self).pop("fingerprint", None)
+        return True
+
+    def use_other_rows(self, regrouped: Mapping[int, tuple[int, Shard]]) -> None:
+        """Up to the given epoch, each of these shards has the rows of the other way to list it: as a prefix, or not."""
+        shards = self.shards
+        if {n: epoch for n, (epoch, _) in regrouped.items()} != {n: epoch for n, (epoch, _) in shards.earlier.items()}:
+            earlier = {n: (epoch, other_rows(shards.datasets[n], saved)) for n, (epoch, saved) in regrouped.items()}
+            self.shards = Shards(shards.datasets, shards.names, earlier)
+            vars(self.shards)["records"] = shards.records
 
     @property
     def is_weighted(self) -> bool:
@@ -256,64 +235,52 @@ class Corpus(Dataset[Any]):
     def __len__(self) -> int:
         return self.cumulative_sizes[-1]
 
-    def __getitem__(self, index: int) -> Any:
-        return self.get_in_epoch(index, 0)
+    def __getitem__(self, index: int | None) -> Any:
+        """Megatron pads a batch with the index None, which gives a row with no loss."""
+        if index is not None:
+            return self.get_in_epoch(index, 0)
+        return without_loss(self.get_in_epoch(0, 0))
 
     def get_in_epoch(self, index: int, epoch: int) -> Any:
-        """Row `index` as it is in that epoch of its source."""
-        place, index = self.source_of(index)
-        source = self._datasets[place]
-        row = source.get_in_epoch(index, epoch) if knows_epochs(source) else source[index]
-        return {**row, "dataset_id": place} if isinstance(row, Mapping) else row
+        """Row `index` as it is in that epoch of its shard."""
+        row = self.shards.get_in_epoch(index, epoch)
+        return {**row, "dataset_id": self.source_of(index)[0]} if isinstance(row, Mapping) else row
 
     def row_sizes(self, indices: np.ndarray, epochs: np.ndarray) -> np.ndarray:
         """For each row, the sum of its documents' lengths, and the sum of their squares."""
         if indices.max() >= len(self):
             raise SamplerConfigError("That step was balanced over a source that has since been removed. List it again.")
-        sizes = np.empty((len(indices), 2))
-        for place, rows in groups(np.searchsorted(self.cumulative_sizes, indices, "right")):
-            first = self.cumulative_sizes[place] - self.sizes[place]
-            if place not in self._row_sizes:
-                self._row_sizes[place] = row_sizes_of(self._datasets[place], f"the source {self.names[place]}")
-            sizes[rows] = self._row_sizes[place](indices[rows] - first, epochs[rows])
-        return sizes
+        return self.shards.row_sizes(indices, epochs)
 
     @cached_property
     def fingerprint(self) -> dict[str, Any]:
         """For each source, its `data` and its `options`. One without a fingerprint is known by its name and length."""
         result = {}
-        for place, (name, source) in enumerate(self.sources.items()):
-            if type(source) in _PACKINGS.values():  # Theirs needs no check, which would add up over many sources.
-                own = source.fingerprint
-            else:
-                own = identity.fingerprint if (identity := identity_of(source)) else {"name": name}
-            in_parts = isinstance(own, dict) and own.keys() == {"data", "options"}
-            result[f"source {place}"] = {"rows": len(source), **(own if in_parts else {"data": own, "options": None})}
+        for place, (source, first) in enumerate(zip(self.sources.values(), self._first_shards, strict=False)):
+            own = source.fingerprint if isinstance(source, Shards) else self.shards.records[first]._asdict()
+            result[f"source {place}"] = {"rows": len(source), "data": own["data"], "options": own["options"]}
         return result
 
     @property
     def collate_fn(self) -> Any:
         """That of the sources, if they have one."""
-        own = [getattr(source, "collate_fn", None) if knows_epochs(source) else None for source in self._datasets]
-        if len({getattr(function, "__func__", function) for function in own}) > 1:
-            raise SamplerConfigError("The sources collate their rows in different ways. Give the loader a collate_fn.")
-        return own[0]
+        return self.shards.collate_fn
 
     def __repr__(self) -> str:
         return f"Corpus({len(self):,} rows from {shown(self.names)}, weights={shown(self.weights)})"
 
 
-def labelled_corpus(sources: Mapping[str, Any], labels: dict[str, str]) -> Corpus:
-    """For looking things up, and not for training: it has no weights, so a source may be empty."""
-    corpus = Corpus.__new__(Corpus)
-    corpus._set_sources(sources, None, labels, [])  # noqa: SLF001
-    return corpus
-
-
-def _unused(entry: Entry, sources: Mapping[str, Any]) -> str:
-    """A file that is listed again with another range is another source."""
+def _fault(name: str, source: Shards, part: str | None) -> str:
+    """Why a source can't be trained on, if it can't."""
+    if not len(source):
+        return f"The source {name} has too few tokens for one row. Leave it out, or give it weight 0."
+    if part not in (None, "train") or not isinstance(source.datasets[0], ContiguousRows):
+        return ""
+    tokens = [rows.span[1] - rows.span[0] for rows in source.datasets]
+    short = [number for number, (start, stop) in enumerate(pairwise(source.starts)) if start == stop]
+    if (share := sum(tokens[number] for number in short) / sum(tokens)) <= 0.01:
+        return ""
     return (
-        f"{entry.prefix}[{entry.share[0]:g}:{entry.share[1]:g}]"
-        if entry.prefix in sources and entry.share
-        else entry.prefix
+        f"The source {name} has {share:.1%} of its tokens in shards too short for one row, such as "
+        f"{source.names[short[0]]}, and would never give them.\nMerge those into larger files, or exclude them."
     )

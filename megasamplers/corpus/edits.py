@@ -8,19 +8,23 @@ from __future__ import annotations
 
 import hashlib
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from megasamplers._values import MAX_SAMPLES, shown
+from megasamplers._values import MAX_SAMPLES
+from megasamplers.corpus.account import Account
 from megasamplers.corpus.caps import Caps
 from megasamplers.corpus.matching import matched
-from megasamplers.corpus.order import CorpusOrder, Source, decoded, encoded, normalised
+from megasamplers.corpus.mixes import Mixes, Stage, decoded, encoded, normalised
+from megasamplers.corpus.order import CorpusOrder
+from megasamplers.corpus.records import Source
 from megasamplers.errors import StateMismatchError
 from megasamplers.orders.base import mismatch
+from megasamplers.sampling.steps import Steps
 
 Stages = dict[int, np.ndarray]  # The weights from each position on.
 
@@ -28,13 +32,13 @@ Stages = dict[int, np.ndarray]  # The weights from each position on.
 class Course(NamedTuple):
     """Turns what a trainer counts into positions in the mix, where skipped rows count too."""
 
-    steps_end: Callable[[int], int]
+    steps: Steps
     after_samples: Callable[[int], int]
     skips: Sequence[tuple[int, int]] = ()
     saved_skips: Sequence[tuple[int, int]] = ()
 
     def before_step(self, step: int) -> int:
-        return self.after_samples(self.steps_end(step - 1))
+        return self.after_samples(self.steps.after(step - 1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,36 +49,47 @@ class MixSettings:
     sources: Sequence[Source]
     stages: Stages
     caps: Caps | None
+    stages_follow_steps: bool = False  # Whether they count trained samples, and wait for a step to begin.
+    size_exponent: float | None = None  # If the first weights are the sources' sizes to this power.
+    data_of: Callable[[int], Any] = lambda shard: None  # For `matched`.
 
     def order(self, saved: CorpusOrder | None = None, position: int = 0, course: Course | None = None) -> CorpusOrder:
         """The order that has the past of `saved` up to `position`."""
-        sources, listed = matched(self.sources, saved.sources if saved else (), saved.listed if saved else ())
-        if saved and saved.seed != self.seed:
-            raise mismatch("seed", saved.seed, self.seed)
-        wanted = {start: normalised(_spread(row, listed, len(sources))) for start, row in sorted(self.stages.items())}
-        caps = self.caps and self.caps.spread(sources, listed, in_use=np.any(list(wanted.values()), axis=0))
+        if saved:
+            _refuse_return(saved, position)
+            account = matched(self.sources, saved.account, saved.drawn(position), self.data_of)
+            if saved.seed != self.seed:
+                raise mismatch("seed", saved.seed, self.seed)
+        else:
+            account = Account.of(self.seed, self.sources)
+        sources, listed, stages = account.sources, list(account.listed), dict(sorted(self.stages.items()))
+        if self.stages_follow_steps and course:
+            stages = {course.after_samples(course.steps.ceil(samples)): row for samples, row in stages.items()}
+        wanted = {start: normalised(_spread(row, listed, len(sources))) for start, row in stages.items()}
+        caps = self.caps and self.caps.spread(account, in_use=np.any(list(wanted.values()), axis=0))
         if caps and course:  # Skipped rows count as given.
             caps = caps._replace(train_samples=course.after_samples(caps.train_samples))
         configured: dict[str, Any] = {"first": encoded(wanted[0]), "caps": caps and caps.summary()}
         configured["stages"] = [[start, _digest(weights)] for start, weights in wanted.items()]
         if not saved:
             stages = caps.applied(wanted, np.zeros(len(sources), np.int64)) if caps else wanted
-            return _order(self.seed, sources, listed, stages, {}, configured, False)
+            return _order(account, stages, {}, configured, False)
 
-        _refuse_return_to_removed(saved, position)
-        edited = _is_edited(saved, configured["stages"], position)
+        said = saved.said
+        if self.size_exponent and _was_by_size(saved, self.size_exponent):  # Then they follow the data, with no edit.
+            said = said | {"first": configured["first"], "stages": [configured["stages"][0], *said["stages"][1:]]}
+        reweights = [(stage.start, stage.step) for stage in saved.history.stages if stage.step]
+        edited = _is_edited(said["stages"], configured["stages"], reweights, position)
         if not edited:
-            _refuse_hidden_edit(saved, configured, wanted[0], listed, position)
+            _refuse_hidden_edit(saved, said, configured, account, position)
         added = (0, len(sources) - len(saved.sources))
-        history = dict(zip(saved.starts, np.pad(saved.table, ((0, 0), added)), strict=True))
-        by_hand = {start: step for start, step in saved.by_hand if start < position}
+        history = dict(zip(saved.history.starts, np.pad(saved.history.table, ((0, 0), added)), strict=True))
+        by_hand = {start: step for start, step in reweights if start < position}
         # A change that was asked for by step stays with its step, if batch sizes or skips have moved that.
-        pending = {
-            start: step for start, step in saved.by_hand if start > position or (start == position and not edited)
-        }
+        pending = {start: step for start, step in reweights if start > position or (start == position and not edited)}
         moved = {start: max(course.before_step(step), position) if course else start for start, step in pending.items()}
-        same_stages = saved.configured["stages"] == configured["stages"] and [*moved] == [*moved.values()]
-        if same_stages and saved.configured["caps"] == configured["caps"]:
+        same_stages = saved.said["stages"] == configured["stages"] and [*moved] == [*moved.values()]
+        if same_stages and saved.said["caps"] == configured["caps"]:
             future = _from(history, position)
         else:
             # New caps wait for the end of any skip, which would otherwise hit other rows.
@@ -86,7 +101,7 @@ class MixSettings:
             future = {start: weights for start, weights in kept.items() if start < until}
             future |= _capped(wanted, caps, np.pad(saved.drawn(position), added), future, until)
             future |= {now: history[start] for start, now in moved.items()}
-        future = {start: _only_listed(future[start], listed, wanted, start) for start in sorted(future)}
+        future = {start: _only_listed(future[start], _with_rows(account), wanted, start) for start in sorted(future)}
         by_hand |= {moved[start]: step for start, step in pending.items()}
         for skip in course.skips if course and {*listed} >= {*saved.listed} else ():
             if skip[0] >= position and course and (skip in course.saved_skips or not edited):
@@ -97,8 +112,8 @@ class MixSettings:
         if goes_on and np.array_equal(future[position], past[max(past)]):  # So that restarts leave no trace.
             del future[position]
             by_hand.pop(position, None)
-        changed = saved.sources_changed or (position > 0 and {*listed} != {*saved.listed})
-        return _order(self.seed, sources, listed, past | future, by_hand, configured, changed)
+        changed = {*listed} != {*saved.listed} or len(account.edits) > len(saved.account.edits)
+        return _order(account, past | future, by_hand, configured, saved.sources_changed or (position > 0 and changed))
 
 
 def _capped(wanted: Stages, caps: Caps | None, given: np.ndarray, before: Stages, start: int) -> Stages:
@@ -123,40 +138,47 @@ def _keeping_rows(
     return dict(sorted(stages.items())), {stop if start <= at < stop else at: step for at, step in by_hand.items()}
 
 
-def _is_edited(saved: CorpusOrder, stages: list[list[Any]], position: int) -> bool:
+def _was_by_size(saved: CorpusOrder, exponent: float) -> bool:
+    weights = _spread(
+        by_size(saved.account.rows[list(saved.listed)].tolist(), exponent), saved.listed, len(saved.sources)
+    )
+    return np.allclose(normalised(weights), decoded(saved.said["first"], 1, len(weights))[0], rtol=1e-6, atol=0)
+
+
+def follows_sizes(saved: CorpusOrder, mix: MixSettings, order: CorpusOrder, position: int) -> bool:
+    """Whether the weights at `position` go by the sources' sizes, as they did before."""
+    is_first = _start_of(dict(order.said["stages"]), position) == _start_of(dict(saved.said["stages"]), position) == 0
+    return is_first and bool(mix.size_exponent and _was_by_size(saved, mix.size_exponent))
+
+
+def by_size(sizes: Sequence[int], exponent: float) -> np.ndarray:
+    largest = max(sizes)
+    return np.array([(size / largest) ** exponent for size in sizes])
+
+
+def _is_edited(said: list[Any], stages: list[Any], reweights: list[tuple[int, int]], position: int) -> bool:
     """Whether the config asks for something new at `position`: other weights, or an entry after the last `reweight`."""
-    before, now = dict(saved.configured["stages"]), dict(stages)  # type: ignore[arg-type]
-    start, reweights = _start_of(now, position), [start for start, _ in saved.by_hand if start <= position]
-    is_new_entry = start not in before and bool(reweights) and start >= max(reweights)
+    before, now = dict(said), dict(stages)
+    start, passed = _start_of(now, position), [start for start, _ in reweights if start <= position]
+    is_new_entry = start not in before and bool(passed) and start >= max(passed)
     return is_new_entry or _at(before, position) != now[start]
 
 
-def reweighted(order: CorpusOrder, position: int, step: int, weights: np.ndarray) -> CorpusOrder:
+def reweighted(order: CorpusOrder, now: int, position: int, step: int, weights: np.ndarray) -> CorpusOrder:
     """`order` with these weights of today's sources from that step, which begins at `position`, to the next change."""
-    stages = order.stages() | {position: normalised(_spread(weights, order.listed, len(order.sources)))}
-    by_hand = dict(order.by_hand) | {position: step}
-    return _order(order.seed, order.sources, order.listed, stages, by_hand, order.configured, order.sources_changed)
+    stage = Stage(position, normalised(_spread(weights, order.listed, len(order.sources))), step)
+    return CorpusOrder(
+        order.account, order.history.with_stage(stage, min(now, position)), order.said, order.sources_changed
+    )
 
 
-def describe_edit(saved: CorpusOrder, order: CorpusOrder, position: int) -> Iterator[str]:
-    """What is different from `position` on."""
-    were, are = {*saved.listed}, {*order.listed}
-    for verb, places in (("added", are - were), ("removed", were - are)):
-        if places:
-            yield f"{verb} {shown([order.sources[place].name for place in sorted(places)])}"
-    if moved := [order.sources[n].name for n in sorted(were & are) if order.sources[n].name != saved.sources[n].name]:
-        yield f"moved to {shown(moved)}"
-    if [n for n in saved.listed if n in are] != [n for n in order.listed if n in were]:
-        yield "reordered, which changes only dataset_id"
-    weights = order.weights_at(position)
-    if _digest(weights) != _digest(saved.weights_at(position)):
-        shares = ", ".join(f"{order.sources[n].name}: {weights[n]:.4g}" for n in order.listed[:10])
-        yield f"new weights {shares}{', ...' if len(order.listed) > 10 else ''}"
+def _order(account: Account, stages: Stages, by_hand: dict[int, int], said: Any, changed: bool) -> CorpusOrder:
+    history = Mixes([Stage(start, stages[start], by_hand.get(start, 0)) for start in sorted(stages)])
+    return CorpusOrder(account, history, said, changed)
 
 
-def _order(seed: int, sources: Any, listed: Any, stages: Stages, by_hand: dict[int, int], *rest: Any) -> CorpusOrder:
-    starts, steps = sorted(stages), sorted(by_hand.items())
-    return CorpusOrder(seed, sources, listed, starts, encoded(np.array([stages[n] for n in starts])), steps, *rest)
+def _with_rows(account: Account) -> list[int]:
+    return [place for place in account.listed if account.rows[place]]
 
 
 def _only_listed(weights: np.ndarray, listed: list[int], wanted: Stages, start: int) -> np.ndarray:
@@ -167,28 +189,33 @@ def _only_listed(weights: np.ndarray, listed: list[int], wanted: Stages, start: 
     return normalised(left) if left.any() else _at(wanted, start)
 
 
-def _refuse_return_to_removed(saved: CorpusOrder, position: int) -> None:
-    from_here = saved.table[bisect_right(saved.starts, position) - 1 :].any(axis=0)
-    for place in sorted({*np.flatnonzero(from_here).tolist()} - {*saved.listed}):
+def _refuse_return(saved: CorpusOrder, position: int) -> None:
+    """To where the run had shards that it has no more, or hadn't some that it has."""
+    remedy = "can't go back there.\nLoad the state that was saved at that position."
+    if len(edited := np.flatnonzero(saved.drawn(position) < saved.account.standing.since)):
+        name = saved.sources[edited[0]]
+        raise StateMismatchError(f"After position {position} the shards of {name} were edited, so the run {remedy}")
+    from_here = saved.history.table[bisect_right(saved.history.starts, position) - 1 :].any(axis=0)
+    if gone := {*np.flatnonzero(from_here).tolist()} - {*_with_rows(saved.account)}:
+        name = saved.sources[min(gone)]
         raise StateMismatchError(
-            f"After position {position} the run used {saved.sources[place].name}, which has since been removed, so it "
-            "can't go back there.\nLoad the state that was saved at that position."
+            f"After position {position} the run used {name}, which has since been removed, so it {remedy}"
         )
 
 
-def _refuse_hidden_edit(saved: CorpusOrder, now: Any, first: np.ndarray, listed: list[int], position: int) -> None:
+def _refuse_hidden_edit(saved: CorpusOrder, said: Any, now: Any, account: Account, position: int) -> None:
     *hidden, (latest, _) = (stage for stage in now["stages"] if stage[0] <= position)
     if not hidden:
         return
-    before = decoded(saved.configured["first"], 1, len(saved.sources))[0]
+    listed, (before, first) = _with_rows(account), (decoded(config["first"], 1, -1)[0] for config in (said, now))
     kept = _spread(np.pad(before, (0, len(first) - len(before)))[listed], listed, len(first))
     same_first = not kept.any() or np.allclose(normalised(kept), first, rtol=1e-6, atol=0)
-    removed, earlier = {*saved.listed} - {*listed}, {(*stage,) for stage in saved.configured["stages"]}
+    removed, earlier = {*_with_rows(saved.account)} - {*listed}, {(*stage,) for stage in said["stages"]}
     if not same_first or not (removed or {(*stage,) for stage in hidden[1:]} <= earlier):
         raise StateMismatchError(
             f"The weights were edited, but that would have no effect: the run is at position {position}, and the entry "
-            f"for {latest} in changes overrides them.\nRemove the entries that have passed, and write the weights that "
-            "you want from now on in weights or data_path."
+            f"for {latest} in changes or stages overrides them.\nRemove the entries that have passed, and write the "
+            "weights that you want from now on in weights or data_path."
         )
 
 

@@ -33,7 +33,7 @@ def turns_of(row: np.ndarray, rows: np.ndarray, lane: np.ndarray, keys: np.ndarr
 
 
 def _swapped(values: np.ndarray, sizes: np.ndarray, keys: np.ndarray, swaps: range) -> np.ndarray:
-    """The swap-or-not shuffle of Hoang, Morris and Rogaway. Unlike a Feistel network it takes any size for each value."""
+    """The swap-or-not shuffle of Hoang, Morris and Rogaway. Unlike Feistel's, it takes a size for each value."""
     values, sizes = values.astype(np.uint64), sizes.astype(np.uint64)
     for swap in swaps:
         key = twin.mix(keys + np.uint64(swap))

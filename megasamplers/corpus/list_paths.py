@@ -6,7 +6,7 @@ import os
 import re
 
 from megasamplers._values import shown
-from megasamplers.documents.indexed import prefix_of
+from megasamplers.documents.shards import is_prefix, names_shards, prefix_of
 from megasamplers.errors import SamplerConfigError
 
 TOKEN_SUFFIXES = (".bin", ".ds", ".npy")
@@ -18,23 +18,15 @@ _PACKED_START = (b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")  # gzip, z
 _PLACEHOLDER = re.compile(r"\$?\{\w+\}")
 
 
-def _is_prefix(path: str) -> bool:
-    return os.path.exists(f"{prefix_of(os.path.expanduser(path))}.idx")
-
-
-def _names_shards(path: str) -> bool:
-    return os.path.exists(os.path.expanduser(path)) or bool(re.search(r"[*?]|\[.+\]", path))
-
-
 def is_pair(path: str) -> bool:
     """Half a pair counts, so that the error can name the other half."""
     full = os.path.expanduser(path)
-    return _is_prefix(path) or (os.path.exists(f"{prefix_of(full)}.bin") and not os.path.exists(full))
+    return is_prefix(path) or (os.path.exists(f"{prefix_of(full)}.bin") and not os.path.exists(full))
 
 
 def is_shards(path: str) -> bool:
     """Any text with a star is a pattern, so one counts only if its spaces and commas lie in a folder that exists."""
-    if not _names_shards(path):
+    if not names_shards(path):
         return False
     if os.path.exists(full := os.path.expanduser(path)):
         return True
@@ -66,9 +58,9 @@ def source_named(path: str) -> tuple[str, tuple[str, ...]]:
     """A source's name, and for shards what to list."""
     if is_pair(path):
         return _prefix(path), ()
-    if not _names_shards(path) or _PLACEHOLDER.search(path):
+    if not names_shards(path) or _PLACEHOLDER.search(path):
         _refuse_placeholder(path)
-    if not _names_shards(path):
+    if not names_shards(path):
         return _prefix(path), ()
     if is_list(path):
         raise SamplerConfigError(

@@ -88,7 +88,10 @@ class _Known:
 
     @functools.cached_property
     def _by_end(self) -> dict[str, dict[Hashable, list[int]]]:
-        heads, tails = self._index(lambda s: s.content and s.content.head), self._index(lambda s: s.content and s.content.tail)
+        heads, tails = (
+            self._index(lambda s: s.content and s.content.head),
+            self._index(lambda s: s.content and s.content.tail),
+        )
         return {"begins": heads, "ends": tails}
 
     def _first_read(self, places: Iterable[int]) -> int | None:

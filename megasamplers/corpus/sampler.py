@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from megasamplers._values import MAX_SAMPLES, all_or_nothing, differences, shown, whole
-from megasamplers.corpus.edits import Course, MixSettings, describe_edit, reweighted
-from megasamplers.corpus.matching import are_apart
+from megasamplers.corpus.edits import Course, MixSettings, follows_sizes, reweighted
 from megasamplers.corpus.order import CorpusOrder
-from megasamplers.datasets.views import Views
-from megasamplers.errors import SamplerConfigError, StateMismatchError
+from megasamplers.corpus.records import Shard, label_of
+from megasamplers.corpus.sharing import agree
+from megasamplers.corpus.summary import Progress, describe_edit, progress
+from megasamplers.datasets.views import Views, parts_of
+from megasamplers.errors import NoTokensError, SamplerConfigError, StateMismatchError
 from megasamplers.orders import Order, ShuffledOrder
 from megasamplers.orders.base import as_skipping, mismatch
 from megasamplers.sampling import dealer
@@ -40,6 +42,7 @@ class Mixed(Ordering):
 
     mix: MixSettings
     fresh: CorpusOrder  # What the config gives by itself.
+    guess: str  # What to say of a bare count.
     reweights: tuple[tuple[int, np.ndarray], ...] = ()  # By step, from before a trainer loads its checkpoint.
 
     @property
@@ -48,33 +51,32 @@ class Mixed(Ordering):
 
     def order(self, at: Situation) -> Order:
         cut, order = as_skipping(at.settings.skips.cut(self.fresh, at.steps, None)), self.fresh
-        course = Course(at.steps.after, cut.reached, cut.ranges, as_skipping(at.past.order).ranges if at.past else ())
+        course = Course(at.steps, cut.reached, cut.ranges, as_skipping(at.past.order).ranges if at.past else ())
         if at.past:
             saved = as_skipping(at.past.order)
             if not isinstance(saved.order, CorpusOrder):
                 raise mismatch("the kind of order", saved.order.kind, CorpusOrder.kind)
             order = self.mix.order(saved.order, saved.reached(at.count), course)
-        elif cut.ranges and self.mix.caps:
+        elif (cut.ranges and self.mix.caps) or self.mix.stages_follow_steps:
             order = self.mix.order(course=course)
         for step, weights in self.reweights:
-            before, order = order, reweighted(order, course.before_step(step), step, weights)
+            before, order = order, reweighted(order, 0, course.before_step(step), step, weights)
             if at.past and step <= at.steps.count(at.count) and order != before:
                 raise StateMismatchError(_has_passed(step, at.steps.count(at.count) + 1))
         return order
 
     def finished(self, plan: Plan, at: Situation) -> Plan:
-        known = len(_mix_in(at.past).sources) if at.past and at.count else 0
-        guess = _GUESS if at.count and not at.past else ""
+        known = len(_mix_in(at.past).account.shards) if at.past and at.count else 0
+        guess = self.guess if at.count and not at.past else ""
         return replace(self.with_limits(plan), refusal=_copies_in(_mix_in(plan), known), guess=guess)
 
-    def with_limits(self, plan: Plan) -> Plan:
+    def with_limits(self, plan: Plan, since: int = 0) -> Plan:
         order, caps, cut = _mix_in(plan), self.mix.caps, as_skipping(plan.order)
         passed = [(MAX_SAMPLES, "")] if caps else []  # An amended mix may pass a cap that this one doesn't.
-        for source, rows in zip(order.listed, caps.rows.tolist(), strict=True) if caps else ():
-            if rows < MAX_SAMPLES and (position := order.position_of_turn(source, int(rows))) is not None:
-                message = (
-                    f"The run has now gone through {order.sources[source].name} more often than max_epochs allows."
-                )
+        mix = order.history.covering(since)
+        for source, turns in enumerate(caps.spread(order.account).rows.tolist()) if caps else ():
+            if turns < MAX_SAMPLES and (position := mix.position_of(source, int(turns))) is not None:
+                message = f"The run has now gone through {order.sources[source]} more often than max_epochs allows."
                 passed.append((cut.after_cuts(position), message))
         return replace(plan, warnings=tuple(sorted(passed)), has_epochs=not order.sources_changed)
 
@@ -82,12 +84,39 @@ class Mixed(Ordering):
 class CorpusSampler(PretrainingSampler):
     """Trains on a corpus whose mix may change, at a restart or through `reweight`."""
 
-    _has_new_skips = False
+    _has_new_skips = _has_begun = _insists = False
 
-    def __init__(self, corpus: Corpus, mix_of: Callable[[Corpus], MixSettings], **options: Any) -> None:
+    def __init__(
+        self,
+        corpus: Corpus,
+        mix_of: Callable[[Corpus], MixSettings],
+        row_length: int | None = None,
+        unedited: bool = False,
+        **options: Any,
+    ) -> None:
         self.corpus, self._mix_of, mix = corpus, mix_of, mix_of(corpus)
-        super().__init__(Mixed(mix, mix.order()), **{"layout": "mixed", **options})
+        self._copies, self._row_length = [corpus], row_length  # A loader may be given an equal corpus.
+        self._needs_state = corpus.lists_folders and not unedited
+        guess = "" if corpus.lists_folders or unedited else _GUESS
+        super().__init__(Mixed(mix, mix.order(), guess), **{"layout": "mixed", **options})
         self._attach(corpus, Views(corpus.sources))
+
+    @property
+    def consumed_tokens(self) -> int:
+        """See `ResumableLoader.consumed_tokens`."""
+        return self.consumed_samples * self._tokens_in_a_row()
+
+    def progress(self) -> dict[str, Progress]:
+        """See `ResumableLoader.progress`."""
+        cut = as_skipping(self._planned().plan.order)
+        return progress(
+            _mix_in(self._cursor.plan), cut.reached(self.consumed_samples), cut.ranges, self._tokens_in_a_row()
+        )
+
+    def _tokens_in_a_row(self) -> int:
+        if self._row_length is None:
+            raise NoTokensError("The corpus's rows have no one length, so tokens can't be counted. Set seq_length.")
+        return self._row_length
 
     @property
     def _mixed(self) -> Mixed:
@@ -103,12 +132,13 @@ class CorpusSampler(PretrainingSampler):
         next_step = plan.steps.count(plan.steps.ceil(cursor.count)) + 1
         step = next_step if at_step is None else whole("at_step", at_step, 1)
         position = whole(f"consumed_samples at at_step={step}", plan.steps.after(step - 1))
-        order = reweighted(_mix_in(plan), cut.reached(position), step, new)
+        now = cut.reached(cursor.step_start)
+        order = reweighted(_mix_in(plan), now, cut.reached(position), step, new)
         if step >= next_step:
             amended = replace(plan, order=order.skipping(cut.ranges), has_past=True)
             if self._has_new_skips:  # Those are for rows that the run has had, under the saved weights.
                 as_skipping(amended.order).continuing(plan.order, position)
-            cursor.amend(self._mixed.with_limits(amended), position)
+            cursor.amend(self._mixed.with_limits(amended, now), position)
         elif order != cut.order:  # A script that is run again from a later checkpoint asks for what has happened.
             raise SamplerConfigError(_has_passed(step, next_step))
         if at_step and not cursor.handed_out:
@@ -122,20 +152,56 @@ class CorpusSampler(PretrainingSampler):
     def _load(self, count: int, past: Plan | None) -> None:
         saved_order = (past or self._planned().plan).order
         saved = past and as_skipping(saved_order).order
-        with all_or_nothing(self, self.corpus):
-            if isinstance(saved, CorpusOrder) and self.corpus.use_rows_as_saved(saved.sources):
+        with all_or_nothing(self, self._cursor, *self._copies):
+            if isinstance(saved, CorpusOrder) and self.corpus.use_rows_as_saved(saved.account.shards):
                 self._remix(mix=(mix := self._mix_of(self.corpus)), fresh=mix.order())
             super()._load(count, past)
+            self._keep_rows()
         self._has_new_skips = (
             bool(past) and as_skipping(saved_order).ranges != as_skipping(self._cursor.plan.order).ranges
         )
         if past and not self._ranks.rank:
             plan, reached = self._cursor.plan, as_skipping(past.order).reached(count)
-            if edits := "; ".join(describe_edit(_mix_in(past), _mix_in(plan), reached)):
+            by_size = follows_sizes(_mix_in(past), self._mixed.mix, _mix_in(plan), reached)
+            if edits := "; ".join(describe_edit(_mix_in(past), _mix_in(plan), reached, by_size)):
                 step = plan.steps.count(count) + 1
                 logger.warning(
                     "The mix has changed. From step %d on: %s. Each source goes on where it was.", step, edits
                 )
+
+    def _load_regardless(self, count: int, past: Plan | None, reason: str) -> None:
+        super()._load_regardless(count, past, reason)
+        self._insists = True
+
+    def _keep_rows(self) -> None:
+        """An epoch keeps the rows that it began with, also if its shard has since gone into a folder, or come out."""
+        plan, regrouped = self._cursor.plan, dict[int, tuple[int, Shard]]()
+        order, account = _mix_in(plan), _mix_in(plan).account
+        now, today = account.standing, np.array(account.listed_shards)
+        begun = now.given[today] % np.maximum(now.rows[today], 1) > 0
+        if len(numbers := np.flatnonzero(begun & ((now.lane[today] == 0) != (now.longest_lane[today] == 0)))):
+            given = order.given(as_skipping(plan.order).reached(self._cursor.step_start))
+            for number, shard in zip(numbers.tolist(), today[numbers].tolist(), strict=True):
+                if (epoch := int(now.given[shard] // now.rows[shard])) == given[shard] // now.rows[shard]:
+                    regrouped[number] = epoch, account.shards[shard]
+        for corpus in self._copies:
+            corpus.use_other_rows(regrouped)
+        self._cursor.dataset_version = len(self.corpus), *((n, epoch) for n, (epoch, _) in regrouped.items())
+
+    def _before_pass(self, plan: Plan, this: Pass) -> None:
+        if self._needs_state and this.start and not (plan.has_past or self._has_begun or self._insists):
+            raise SamplerConfigError(
+                f"consumed_samples={this.start} alone can't resume a corpus of shards: files may have come or gone "
+                "under the same config, and then tokens would be repeated and missed.\nLoad the loader's state. If "
+                "neither the shards nor the weights have changed since the run began, set unedited=true."
+            )
+        if self.corpus.lists_folders and not self._has_begun:
+            listing = [
+                (len(source.shards), [shard[1:] for shard in source.shards]) for source in self._mixed.mix.sources
+            ]
+            agree(self.corpus.names, this.start, self._ranks.size, str(label_of(repr(listing))))
+        self._has_begun = True
+        self._keep_rows()
 
     def _attach(self, dataset: Any, identity: Identity) -> None:
         """The order itself holds each source's fingerprint, and knows which differences are harmless."""
@@ -143,6 +209,7 @@ class CorpusSampler(PretrainingSampler):
             if identity.fingerprint not in (None, self.corpus.fingerprint):
                 found = "; ".join(list(differences(self.corpus.fingerprint, identity.fingerprint))[:5])
                 raise SamplerConfigError(f"The dataset is not the corpus that the sampler was built for: {found}.")
+            self._copies = [self.corpus, *(part for part in parts_of(dataset) if hasattr(type(part), "use_other_rows"))]
             return
         super()._attach(dataset, identity)
         if self._settings.layout == "balanced" and (costs := self._settings.costs) and costs.sizes == dataset.row_sizes:
@@ -150,9 +217,11 @@ class CorpusSampler(PretrainingSampler):
             dataset.row_sizes(first_rows, 0 * first_rows)  # So that a source without lengths is named at once.
 
     def _indices(self, plan: Plan, this: Pass) -> dealer.Indices:
+        self._before_pass(plan, this)
         return self._cursor.following(this, super()._indices)
 
     def _batches(self, plan: Plan, this: Pass) -> Iterator[dealer.Batch]:
+        self._before_pass(plan, this)
         return self._cursor.following(this, super()._batches)
 
 
@@ -168,6 +237,8 @@ class HeldOutSampler(EvaluationSampler):
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """It starts at 0 whatever was saved, so edited sources can't make it repeat anything."""
         super().load_state_dict({"consumed_samples": read_count(state)}, strict=False)
+        if state.get("data") not in (None, self.corpus.fingerprint) and not self._ranks.rank:
+            logger.warning("The held-out shards have changed, so losses on them can't be compared with earlier ones.")
 
     def _order_of(self, total_samples: int) -> Order:
         return self._order
@@ -181,17 +252,19 @@ def _has_passed(step: int, next_step: int) -> str:
 
 
 def _copies_in(order: CorpusOrder, known: int) -> str:
-    """What is wrong if two sources in use hold the same data, unless both are among the first `known`."""
-    by_data: dict[str, list[int]] = {}
-    for place in sorted({*order.listed} & {*np.flatnonzero(order.table.any(axis=0)).tolist()}):
-        source = order.sources[place]
-        for other in by_data.setdefault(source.identity, []) if place >= known else ():
-            if not are_apart(order.sources[other], source):
-                return (
-                    f"The sources {shown(order.sources[other].name)} and {shown(source.name)} hold the same data, so "
-                    "it would be repeated.\nRemove one, and add its weight to the other's."
-                )
-        by_data.setdefault(source.identity, []).append(place)
+    """What is wrong if two shards in use hold the same data, unless both are among the first `known`."""
+    by_data: dict[Any, list[Shard]] = {}
+    account = order.account
+    in_use = order.history.table.any(axis=0)[account.standing.source].tolist()
+    for place in sorted(place for place in account.listed_shards if in_use[place] and account.shards[place].rows):
+        shard = account.shards[place]
+        alike = by_data.setdefault(shard.identity or shard.content, [])
+        if copies := [other for other in alike if place >= known and not other.is_apart_from(shard)]:
+            return (
+                f"The sources {shown(copies[0].name)} and {shown(shard.name)} hold the same data, so it would be "
+                "repeated.\nRemove one, and add its weight to the other's."
+            )
+        alike.append(shard)
     return ""
 
 

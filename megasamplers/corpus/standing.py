@@ -136,7 +136,9 @@ class _Dealer:
 
     @cached_property
     def _whole(self) -> Mix:
-        return self._rest if self._all_left == self._all_rows else Mix([0], self._rows.astype(object)[None], carry=False)
+        return (
+            self._rest if self._all_left == self._all_rows else Mix([0], self._rows.astype(object)[None], carry=False)
+        )
 
     def deal(self, turns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each turn, its shard and how many earlier turns went there."""
@@ -150,7 +152,7 @@ class _Dealer:
         return self.shards[places], taken
 
     def taken(self, turns: int) -> tuple[np.ndarray, np.ndarray]:
-        """What that many turns take from each shard, and leave. An epoch begins only when its first row is asked for."""
+        """What that many turns take from each shard, and leave. An epoch begins only with its first row."""
         if turns <= self._all_left:
             return (taken := self._rest.counts(turns)), self._left - taken
         epochs, last = divmod(turns - self._all_left - 1, self._all_rows)

@@ -17,7 +17,7 @@ import numpy as np
 from megasamplers._values import checked_index, shown
 from megasamplers.documents import formats, storage
 from megasamplers.documents.shard_file import Ranges, ShardFile
-from megasamplers.documents.shards import prefix_of as prefix_of
+from megasamplers.documents.shards import prefix_of
 from megasamplers.documents.store import Piece, Span, Store, Text
 from megasamplers.errors import SamplerConfigError
 
@@ -41,7 +41,7 @@ class IndexedDocuments:
         text = tokenizer.decode(documents[0])
     """
 
-    def __init__(self, prefix: str | os.PathLike[str]) -> None:
+    def __init__(self, prefix: str | os.PathLike[str] | ShardFile) -> None:
         self.store = IndexedStore(prefix)
         self.prefix = self.store.name
 

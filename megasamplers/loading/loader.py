@@ -16,7 +16,7 @@ from megasamplers import _adapters
 from megasamplers._values import optional_whole, shown
 from megasamplers.datasets.identity import check_epochs_are_kept, introduce
 from megasamplers.datasets.protocols import Indexed, knows_epochs
-from megasamplers.errors import SamplerConfigError
+from megasamplers.errors import NoTokensError, SamplerConfigError
 from megasamplers.loading import assembler
 from megasamplers.loading.fetching import Feed, Fetched, Fetcher, Request, Requests, start_worker
 from megasamplers.loading.global_batch import GlobalBatch
@@ -81,6 +81,7 @@ class ResumableLoader(DataLoader[Any]):
         self.is_padding: list[bool] = []
         self.read_ahead_by = self.unsavable_in_a_pass = ""  # What reads it ahead of training says so here.
         self._inner: DataLoader[Fetched] | None = None
+        self._workers_version = None
 
     @property
     def consumed_samples(self) -> int:
@@ -90,6 +91,28 @@ class ResumableLoader(DataLoader[Any]):
     @consumed_samples.setter
     def consumed_samples(self, count: int) -> None:
         self.batch_sampler.consumed_samples = count
+
+    @property
+    def consumed_tokens(self) -> int:
+        """For a corpus, the tokens that all ranks together have been given. A packed row counts as full."""
+        return self._corpus_sampler("consumed_tokens").consumed_tokens
+
+    def progress(self) -> dict[str, Any]:
+        """For each source of a corpus, the `tokens` that have been trained on, and the `epochs` that it has given.
+
+        Skipped rows count in the epochs, and not in the tokens. Every rank has the answer by itself.
+
+        >>> corpus = Corpus({"web": ["w"] * 4}, weights={"web": 1})
+        >>> loader = build_dataloader(corpus, {"name": "corpus", "micro_batch_size": 2, "seq_length": 10})
+        >>> next(iter(loader)), loader.progress()
+        (['w', 'w'], {'web': {'tokens': 20, 'epochs': 0.5}})
+        """
+        return self._corpus_sampler("progress").progress()
+
+    def _corpus_sampler(self, wanted: str) -> Any:
+        if not hasattr(type(self.batch_sampler), "reweight"):
+            raise NoTokensError(f"{wanted} needs a loader over the training part of a corpus, with name: corpus.")
+        return self.batch_sampler
 
     def state_dict(self) -> dict[str, Any]:
         """The sampler's state at the last complete step that was delivered."""
@@ -162,11 +185,10 @@ class ResumableLoader(DataLoader[Any]):
         >>> [sorted(next(step)) for step in loader.global_batches(steps=2)]
         [['c', 'w'], ['c', 'c']]
         """
-        if not hasattr(self.batch_sampler, "reweight"):
-            raise SamplerConfigError("reweight needs a loader over the training part of a corpus, with name: corpus.")
+        sampler = self._corpus_sampler("reweight")
         if self.read_ahead_by:
             raise SamplerConfigError(f"{self.read_ahead_by} reads this loader ahead of training. Use the key changes.")
-        self.batch_sampler.reweight(weights, at_step)
+        sampler.reweight(weights, at_step)
 
     def stop_workers(self) -> None:
         """Lets persistent workers go once no pass needs them. The next pass starts new ones."""
@@ -182,6 +204,8 @@ class ResumableLoader(DataLoader[Any]):
 
     def _fetch(self, this: Pass) -> Iterator[tuple[int, Any]]:
         wanted, count = Requests(self.batch_sampler, this), this.start
+        if (version := cursor_of(self.batch_sampler).dataset_version) != self._workers_version:
+            self._inner, self._workers_version = None, version
         try:
             while True:
                 attempt = wanted.attempt

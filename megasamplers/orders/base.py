@@ -160,6 +160,7 @@ class SkippingOrder(Order):
         self.order: Order = order
         self.ranges: tuple[tuple[int, int], ...] = merged(cuts)
         self.total_samples, self.strided, self.pads = order.total_samples, order.strided, order.pads
+        self.state_version = order.state_version
         self._removed = [0, *accumulate(stop - start for start, stop in self.ranges)]
         self._seams = [start - removed for (start, _), removed in zip(self.ranges, self._removed, strict=False)]
         whole("the number of skipped samples", self._removed[-1], 0, 2**62 - 1)
@@ -210,7 +211,8 @@ class SkippingOrder(Order):
                 raise StateMismatchError(
                     f"The mix was edited before a skip that is still to come, so positions {start} to {stop} would "
                     "hold other samples than those that were to be left out.\nPut the new weights in changes, from "
-                    f"position {stop} on. Or train past the skip, save a checkpoint, and edit the mix then."
+                    f"position {stop} on. Or train past the skip, save a checkpoint, and edit the mix or the shards "
+                    "then. In a corpus, exclude can take the skip's place."
                 )
         return order.skipping(self.ranges)
 

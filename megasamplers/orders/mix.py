@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -30,17 +31,20 @@ class Mix:
 
         self._levels: list[tuple[np.ndarray, np.ndarray]] = []  # From the root: shares and phases, by stage and node.
         counts = np.diff(self._starts)[:, None]  # What reaches each node in each stage but the last.
-        stage = int(np.searchsorted(earlier._starts, starts[0])) if earlier else 0
-        for depth, share in enumerate(shares):
-            # In units of 2^-64, so that sums wrap round at one.
-            phase = np.full(share.shape, earlier._levels[depth][1][stage] if earlier else _ONE, np.uint64)
+        phases, before = earlier.carried_to(starts[0]) if earlier else ([_ONE] * len(shares), 0)
+        for share, carried in zip(shares, phases, strict=True):
+            phase = np.full(share.shape, carried, np.uint64)  # In units of 2^-64, so that sums wrap round at one.
             if carry:
                 phase[1:] += np.cumsum(counts.astype(np.uint64) * np.uint64(2) * share[:-1], axis=0)
             self._levels.append((share, phase))
             counts = _to_children(counts, share[:-1], phase[:-1])
         self._before = np.concatenate([np.zeros((1, counts.shape[1]), np.int64), np.cumsum(counts, axis=0)])
-        if earlier:
-            self._before += earlier._before[stage]
+        self._before += before
+
+    def carried_to(self, start: int) -> tuple[list[Any], Any]:
+        """Each level's phases, and each source's turns, when the stage from `start` begins."""
+        stage = int(np.searchsorted(self._starts, start))
+        return [phases[stage] for _, phases in self._levels], self._before[stage]
 
     def deal(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each position, its source and how many earlier positions went to that source."""

@@ -11,7 +11,7 @@ import torch
 from megasamplers import kernels
 from megasamplers._values import checked_index, flag, whole
 from megasamplers.documents.in_memory import store_of
-from megasamplers.documents.store import Piece
+from megasamplers.documents.store import Piece, Store
 from megasamplers.orders.keyed import derive_one
 from megasamplers.rows.equal import EqualRows
 
@@ -109,6 +109,11 @@ class ChunkedDataset(EqualRows):
             return np.broadcast_to([self.seq_length, self.seq_length**2], (len(indices), 2))
         rows = map(self._pieces, indices.tolist(), epochs.tolist())
         return np.array([(self.seq_length, sum((stop - start) ** 2 for _, start, stop, _ in row)) for row in rows])
+
+    @property
+    def extent(self) -> tuple[Store, tuple[int, int]]:
+        """The documents as they were given, and the range of them that it uses."""
+        return self.store, self.document_range
 
     @property
     def fingerprint(self) -> dict[str, Any]:

@@ -25,6 +25,7 @@ class ContiguousRows(EqualRows):
         file: The shard.
         seq_length: The tokens in a row.
         span: `(start, stop)`, to use only those tokens, as inputs and as labels.
+        document_range: The documents that those are, if the file has a table of them.
         seed: With the shard's content, chooses each epoch's offset.
         offsets: With False, every epoch starts at the first token.
 
@@ -37,6 +38,7 @@ class ContiguousRows(EqualRows):
         seq_length: int,
         *,
         span: tuple[int, int] | None = None,
+        document_range: tuple[int, int] | None = None,
         seed: int = 0,
         offsets: bool = True,
         eod_token: int | None = None,
@@ -48,7 +50,7 @@ class ContiguousRows(EqualRows):
     ) -> None:
         masks = eod_mask_loss, reset_position_ids, reset_attention_mask, create_attention_mask
         super().__init__(seq_length, seed, eod_token, *masks, pad_token)
-        self.file, self.offsets = file, flag("offsets", offsets)
+        self.file, self.document_range, self.offsets = file, document_range, flag("offsets", offsets)
         start, stop = (0, file.tokens) if span is None else span
         start = whole("the start of span", start, 0, file.tokens)
         self.span = start, whole("the end of span", stop, start, file.tokens)

@@ -12,6 +12,8 @@ from torch.utils.data import Dataset
 from megasamplers._values import flag, optional_whole, whole
 from megasamplers.errors import SamplerConfigError
 
+MASKS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask", "create_attention_mask")
+
 
 class EqualRows(Dataset[dict[str, torch.Tensor]]):
     """ChunkedDataset describes the options."""
@@ -36,7 +38,7 @@ class EqualRows(Dataset[dict[str, torch.Tensor]]):
         self.reset_position_ids = flag("reset_position_ids", reset_position_ids)
         self.reset_attention_mask = flag("reset_attention_mask", reset_attention_mask)
         self.create_attention_mask = flag("create_attention_mask", create_attention_mask)
-        for name in ("eod_mask_loss", "reset_position_ids", "reset_attention_mask"):
+        for name in MASKS[:3]:
             if getattr(self, name) and eod_token is None:
                 raise SamplerConfigError(f"{name}=True needs eod_token. Set it to the token that ends a document.")
         self.pad_token = optional_whole("pad_token", pad_token, -(2**31))

@@ -252,6 +252,11 @@ class PackedDataset(Dataset[dict[str, Any]]):
         return self.num_tokens / max(len(self) * self.max_length, 1)
 
     @property
+    def extent(self) -> tuple[Store, tuple[int, int]]:
+        """The documents as they were given, and the range of them that it uses."""
+        return self._given, self._given_range
+
+    @property
     def fingerprint(self) -> dict[str, Any]:
         """A sample of the data, and the options that decide which tokens a row holds."""
         options = {"packing": "best_fit", "max_length": self.max_length, "seed": self.seed, "multiple": self.multiple}

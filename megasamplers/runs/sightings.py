@@ -60,7 +60,11 @@ def find_document(run: Run, name: str | None, given: str, end: int, limit: int) 
         for number, start, stop in source.rows.spans(row, epoch)
         if number == document
     ]
-    report = {"source": sources[0].saved.name, "document": document, "tokens": int(store.lengths()[document])}
+    report = {
+        "source": sources[0].saved.name,
+        "document": document,
+        "tokens": int(store.lengths(document, document + 1)[0]),
+    }
     return report | {"in_part": bool(holders), "seen": seen}
 
 

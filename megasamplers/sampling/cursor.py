@@ -31,7 +31,10 @@ class Cursor:
     last_pass: Pass | None = None  # Since the last move.
     running: Pass | None = None
     handed_out: bool = False
-    amended: list[int] = field(default_factory=list)  # The positions from which the plan has changed since the last move.
+    amended: list[int] = field(
+        default_factory=list
+    )  # The positions from which the plan has changed since the last move.
+    dataset_version: Any = None  # Changes when loaded state gives the dataset other rows, which workers don't have.
     data: Identity | None = None  # Once a loader has said which dataset it is.
 
     @property

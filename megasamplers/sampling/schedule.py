@@ -152,8 +152,12 @@ def _size(name: str, value: Any) -> int:
     return whole(name, value, 1, MAX_GLOBAL_BATCH)
 
 
+def tokens_in(name: str, value: Any) -> int:
+    """A count that may end in K, M, B or T."""
+    scale = _SUFFIXES.get(value.strip()[-1:].upper(), 1) if isinstance(value, str) else 1
+    return whole(name, number(name, value.strip()[:-1] if scale > 1 else value) * scale, 0, 2**90)
+
+
 def _amount(name: str, text: str) -> int:
-    scale = _SUFFIXES.get(text[-1:].upper(), 1)
-    digits = number(name, text[:-1] if scale > 1 else text)
-    exact = whole(name, digits * scale, 0, 2**90)
-    return exact if scale == 1 else int(float(digits) * scale)  # Megatron multiplies in floats: 4.1M is 4099999.
+    exact, scale = tokens_in(name, text), _SUFFIXES.get(text[-1:].upper())
+    return int(float(number(name, text[:-1])) * scale) if scale else exact  # As Megatron: 4.1M is 4099999.

@@ -29,7 +29,11 @@ def write_state(plan: Plan, count: int, reached: int = 0) -> dict[str, Any]:
     """With `reached`, it also holds the layouts of a step that has been read up to there."""
     layouts = tuple(entry for entry in plan.layouts if entry[0] < max(count, reached, 1))
     plan = replace(plan, layouts=layouts)
-    return {"version": plan.order.state_version, "consumed_samples": count, **_with_checksums(plan, spec_of(plan.order))}
+    return {
+        "version": plan.order.state_version,
+        "consumed_samples": count,
+        **_with_checksums(plan, spec_of(plan.order)),
+    }
 
 
 def _with_checksums(plan: Plan, spec: Any) -> dict[str, Any]:

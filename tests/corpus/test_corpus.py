@@ -139,7 +139,7 @@ def test_an_edit_that_a_past_change_would_hide_is_refused():
     first, changes = {"web": 1, "code": 1, "math": 1}, {12: {"web": 1}}
     state = saved(weights=first, changes=changes)
     for names, weights in (("web code math", first | {"code": 5}), ("web code math books", first | {"books": 1})):
-        with pytest.raises(ms.StateMismatchError, match="entry for 12 in changes overrides"):
+        with pytest.raises(ms.StateMismatchError, match="entry for 12 in changes or stages overrides"):
             loader(names, state, weights=weights, changes=changes)
     for harmless in (loader("web code", state, weights={"web": 1, "code": 1}, changes=changes), loader("web", state)):
         assert shares(steps(harmless, 1)) == {"web": 12}

@@ -1,0 +1,134 @@
+"""Datasets laid end to end, each of which counts its own epochs."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from megasamplers._values import checked_index
+from megasamplers.corpus.records import Content, Shard
+from megasamplers.datasets.identity import identity_of
+from megasamplers.datasets.padded import without_loss
+from megasamplers.datasets.protocols import knows_epochs
+from megasamplers.documents.indexed import IndexedStore
+from megasamplers.errors import SamplerConfigError, StateMismatchError
+from megasamplers.orders.base import groups
+from megasamplers.rows.chunked import ChunkedDataset
+from megasamplers.rows.contiguous import ContiguousRows
+from megasamplers.rows.equal import MASKS
+from megasamplers.rows.packed import PackedDataset
+from megasamplers.sampling.costs import RowSizes, row_sizes_of
+
+
+class Shards(Dataset[Any]):
+    """A source of a corpus that is made of files, with a dataset for each. A Corpus also joins all its shards in one.
+
+    `earlier` holds, for a shard that was listed in another way when its present epoch began, that epoch and its rows.
+    """
+
+    def __init__(
+        self, datasets: Sequence[Any], names: Sequence[str], earlier: Mapping[int, tuple[int, Any]] | None = None
+    ) -> None:
+        self.datasets, self.names, self.earlier = list(datasets), list(names), earlier or {}
+        self.starts = list(accumulate(map(len, self.datasets), initial=0))
+        self._sizers: dict[int, RowSizes] = {}
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def __getitem__(self, index: int | None) -> Any:
+        """Megatron pads a batch with the index None, which gives a row with no loss."""
+        return without_loss(self.get_in_epoch(0, 0)) if index is None else self.get_in_epoch(index, 0)
+
+    def shard_of(self, index: int) -> tuple[int, int]:
+        """A row's shard, and its index there."""
+        index = checked_index(index, self.starts[-1])
+        shard = bisect_right(self.starts, index) - 1
+        return shard, index - self.starts[shard]
+
+    def get_in_epoch(self, index: int, epoch: int) -> Any:
+        """Row `index` as it is in that epoch of its shard."""
+        shard, index = self.shard_of(index)
+        rows = self.datasets[shard]
+        if shard in self.earlier and epoch <= self.earlier[shard][0]:
+            rows = self.earlier[shard][1]
+        return rows.get_in_epoch(index, epoch) if knows_epochs(rows) else rows[index]
+
+    def row_sizes(self, indices: np.ndarray, epochs: np.ndarray) -> np.ndarray:
+        """For each row, the sum of its documents' lengths, and the sum of their squares."""
+        sizes = np.empty((len(indices), 2))
+        for shard, places in groups(np.searchsorted(self.starts, indices, "right") - 1):
+            if shard not in self._sizers:
+                self._sizers[shard] = row_sizes_of(self.datasets[shard], f"the source {self.names[shard]}")
+            rows, at = indices[places] - self.starts[shard], epochs[places]
+            sizes[places] = self._sizers[shard](rows, at)
+            if shard in self.earlier:
+                last, dataset = self.earlier[shard]
+                sizes[places] = np.where((at <= last)[:, None], dataset.row_sizes(rows, at), sizes[places])
+        return sizes
+
+    @cached_property
+    def records(self) -> list[Shard]:
+        return [record_of(rows, name) for rows, name in zip(self.datasets, self.names, strict=True)]
+
+    @cached_property
+    def fingerprint(self) -> dict[str, Any]:
+        """The shards' contents in their order, and the options that decide which tokens a row holds."""
+        digest = hashlib.sha256(json.dumps([shard[1:] for shard in self.records], sort_keys=True).encode())
+        options = self.records[0].options if self.records else {}
+        data = {"shards": len(self.records), "sample": digest.hexdigest()[:16]}
+        return {"data": data, "options": {key: options[key] for key in options.keys() - {"split", "histogram"}}}
+
+    @property
+    def collate_fn(self) -> Any:
+        """That of the datasets, if they have one."""
+        own = [getattr(rows, "collate_fn", None) if knows_epochs(rows) else None for rows in self.datasets]
+        if len({getattr(function, "__func__", function) for function in own}) > 1:
+            raise SamplerConfigError("The sources collate their rows in different ways. Give the loader a collate_fn.")
+        return own[0] if own else None
+
+    def __repr__(self) -> str:
+        return f"Shards({len(self):,} rows in {len(self.datasets):,} shards)"
+
+
+def record_of(rows: Any, name: str) -> Shard:
+    """A dataset without a fingerprint is known by its name and length."""
+    if type(rows) is ContiguousRows:
+        options = {"packing": "chunk", "seq_length": rows.seq_length, "seed": rows.seed, "shuffle": True}
+        options["split"] = rows.document_range and list(rows.document_range)
+        return Shard(
+            name, len(rows), None, options, Content(rows.file.tokens, rows.file.head, rows.file.tail), rows.span
+        )
+    if type(rows) in (ChunkedDataset, PackedDataset):  # Theirs needs no check, which would add up over many sources.
+        store, documents = rows.extent
+        if not isinstance(store, IndexedStore):
+            return Shard(name, len(rows), **rows.fingerprint)
+        start, stop = store.file.edges_of(documents)
+        content = Content(store.tokens, store.file.head, store.file.tail)
+        return Shard(name, len(rows), **rows.fingerprint, content=content, span=(start, stop))
+    own = identity.fingerprint if (identity := identity_of(rows)) else {"name": name}
+    in_parts = isinstance(own, dict) and own.keys() == {"data", "options"}
+    return Shard(name, len(rows), **(own if in_parts else {"data": own}))
+
+
+def other_rows(rows: Any, saved: Shard) -> ChunkedDataset | ContiguousRows:
+    """A shard's rows as a prefix in `data_path` has them, if these are contiguous. Otherwise, contiguous ones."""
+    options = {name: getattr(rows, name, None) for name in ("seed", "eod_token", "pad_token", *MASKS)}
+    if isinstance(rows, ChunkedDataset) and isinstance(rows.store, IndexedStore):
+        return ContiguousRows(rows.store.file, rows.seq_length, span=saved.span, **options)  # type: ignore[arg-type]
+    if isinstance(rows, ContiguousRows) and rows.document_range:
+        chunked = ChunkedDataset(rows.file, rows.seq_length, document_range=rows.document_range, **options)  # type: ignore[arg-type]
+        if chunked.fingerprint == {"data": saved.data, "options": saved.options}:
+            return chunked
+    raise StateMismatchError(
+        f"The shard {saved.name} is in the middle of an epoch whose rows can't be cut from it as it is now: it has "
+        "other documents, or no table of them.\nGoing on would repeat tokens. List the file that the epoch began with."
+    )
