@@ -127,19 +127,31 @@ MUTANTS = {
         "orders/mix.py", "counts + self._before.take(nodes)", "counts", "orders/test_blended.py every_source_goes_on"
     ),
     "rounding is forgotten at a change": Mutant(
-        "corpus/order.py", "carry=True", "carry=False", "corpus/test_corpus.py rare_source"
+        "corpus/mixes.py", "np.float64), True,", "np.float64), False,", "corpus/test_corpus.py rare_source"
     ),
     "a source keeps its first epoch's rows": Mutant(
         "corpus/order.py",
-        "turns // self._rows[sources]",
-        "turns * 0",
+        "counts // self.account.standing.rows[shards]",
+        "counts * 0",
         "corpus/test_corpus.py (any_restarts and 0-chunk)",
     ),
     "a moved source passes for a new one": Mutant(
         "corpus/matching.py",
-        "unclaimed.get(source.identity, {})",
-        "unclaimed.get(source.identity, {}) if needs_name else {}",
+        "for needs_name in (True, False):",
+        "for needs_name in (True,):",
         "corpus/test_corpus.py (any_restarts and 0-chunk)",
+    ),
+    "an edit forgets what each shard has left": Mutant(
+        "corpus/standing.py",
+        "_Dealer(shards, self.left[shards], self.rows[shards])",
+        "_Dealer(shards, self.rows[shards], self.rows[shards])",
+        "corpus/test_shards.py arrives_late",
+    ),
+    "an edit gives an epoch other lanes": Mutant(
+        "corpus/standing.py",
+        "np.where(begun, self.lane[shards], self._next_lane[shards])",
+        "self._next_lane[shards]",
+        "corpus/test_shards.py keeps_its_lanes",
     ),
     "what was read ahead outlives a reweight": Mutant(
         "loading/loader.py", "if wanted.still_wanted(fetched):", "if True:", "corpus/test_corpus.py inside_a_loop"

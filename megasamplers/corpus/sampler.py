@@ -14,6 +14,7 @@ from megasamplers.corpus.order import CorpusOrder
 from megasamplers.corpus.records import Shard, label_of
 from megasamplers.corpus.sharing import agree
 from megasamplers.corpus.summary import Progress, describe_edit, progress
+from megasamplers.datasets.identity import Fingerprint
 from megasamplers.datasets.views import Views, parts_of
 from megasamplers.errors import NoTokensError, SamplerConfigError, StateMismatchError
 from megasamplers.orders import Order, ShuffledOrder
@@ -233,11 +234,13 @@ class HeldOutSampler(EvaluationSampler):
         by_size = np.allclose(mix.stages[0] / mix.stages[0].sum(), np.array(corpus.sizes) / len(corpus), atol=0)
         self._order = ShuffledOrder(len(corpus), mix.seed) if by_size else mix.order()
         super().__init__(len(corpus), **options)
+        if corpus.lists_folders:
+            self._cursor.data = Fingerprint(corpus.shards.fingerprint["data"], None)
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """It starts at 0 whatever was saved, so edited sources can't make it repeat anything."""
         super().load_state_dict({"consumed_samples": read_count(state)}, strict=False)
-        if state.get("data") not in (None, self.corpus.fingerprint) and not self._ranks.rank:
+        if (data := self._cursor.data) and state.get("data") not in (None, data.fingerprint) and not self._ranks.rank:
             logger.warning("The held-out shards have changed, so losses on them can't be compared with earlier ones.")
 
     def _order_of(self, total_samples: int) -> Order:

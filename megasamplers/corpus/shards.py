@@ -83,7 +83,7 @@ class Shards(Dataset[Any]):
     def fingerprint(self) -> dict[str, Any]:
         """The shards' contents in their order, and the options that decide which tokens a row holds."""
         digest = hashlib.sha256(json.dumps([shard[1:] for shard in self.records], sort_keys=True).encode())
-        options = self.records[0].options if self.records else {}
+        options = (self.records[0].options if self.records else None) or {}
         data = {"shards": len(self.records), "sample": digest.hexdigest()[:16]}
         return {"data": data, "options": {key: options[key] for key in options.keys() - {"split", "histogram"}}}
 

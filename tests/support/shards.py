@@ -32,3 +32,12 @@ def write_shard(path, documents, format="megatron", dtype="uint32"):
         lengths.cumsum().tofile(f"{name}.index")
         Path(f"{name}.metadata").write_text(f"tokenizer|{dtype.itemsize}\n{len(tokens)}\n{len(tokens)} T")
     return name
+
+
+APART = 10**6  # Token n of shard s is s x APART + n, so every token says where it is from.
+
+
+def write_unique(path, number, tokens, format="megatron", document=37):
+    """A shard whose tokens no other has, in documents of one length."""
+    values = number * APART + np.arange(tokens)
+    return write_shard(path, np.split(values, range(document, tokens, document)), format)
