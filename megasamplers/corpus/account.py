@@ -112,17 +112,7 @@ class Account:
 
     def given(self, turns: np.ndarray) -> np.ndarray:
         """How many rows each shard has given when the sources have had those turns."""
-        given, waiting = np.zeros(len(self.shards), np.int64), np.ones(len(turns), bool)
-        for standing in self._standings():
-            these = waiting & (turns >= standing.since)
-            members = these[standing.source] & (standing.longest_lane != REMOVED)
-            # A shard that has been removed, or has moved on, has given at least what it had by then.
-            reached = (turns >= standing.since)[standing.source]
-            now = standing.at(np.where(these, turns, standing.since)).given if members.any() else standing.given
-            given, waiting = np.maximum(given, np.where(reached, now, 0)), waiting & ~these
-            if not waiting.any():
-                break
-        return given
+        return next(one for one in self._standings() if (turns >= one.since).all()).at(turns).given
 
     def standing_for(self, shard: int, count: int) -> Standing | None:
         """The one under which the shard gives a row after `count` others, if it ever does."""

@@ -73,7 +73,7 @@ class CorpusOrder(Order):
         """0 if the shard has a dataset's own rows in that epoch, and not contiguous ones. None if it has none."""
         count = epoch * self.account.shards[shard].rows
         standing = self.account.standing_for(shard, count) if count < 2**62 else None
-        return standing and int(standing.lanes(np.array([shard]), np.array([count]))[0])
+        return int(standing.lanes(np.array([shard]), np.array([count]))[0]) if standing else None
 
     def _deal(self, positions: np.ndarray) -> Sequence[np.ndarray]:
         return self.account.deal(*self.history.covering(int(positions.min())).deal(positions))

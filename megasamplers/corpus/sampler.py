@@ -35,6 +35,11 @@ _GUESS = (
     "which can't show whether its sources or weights were edited. If they ever were, tokens will be repeated and "
     "missed, unless state is loaded next."
 )
+_NEEDS_STATE = (
+    "alone can't resume a corpus of shards: files may have come or gone under the same config, and then tokens would "
+    "be repeated and missed.\nLoad the loader's state. If neither the shards nor the weights have changed since the "
+    "run began, set unedited=true."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +48,8 @@ class Mixed(Ordering):
 
     mix: MixSettings
     fresh: CorpusOrder  # What the config gives by itself.
-    guess: str  # What to say of a bare count.
+    unedited: bool  # The user's word that a bare count will do.
+    lists_folders: bool
     reweights: tuple[tuple[int, np.ndarray], ...] = ()  # By step, from before a trainer loads its checkpoint.
 
     @property
@@ -68,7 +74,8 @@ class Mixed(Ordering):
 
     def finished(self, plan: Plan, at: Situation) -> Plan:
         known = len(_mix_in(at.past).account.shards) if at.past and at.count else 0
-        guess = self.guess if at.count and not at.past else ""
+        guess = _GUESS if at.count and not (at.past or self.unedited or self.lists_folders) else ""
+        plan = replace(plan, needs_state=_NEEDS_STATE if self.lists_folders and not self.unedited else "")
         return replace(self.with_limits(plan), refusal=_copies_in(_mix_in(plan), known), guess=guess)
 
     def with_limits(self, plan: Plan, since: int = 0) -> Plan:
@@ -85,7 +92,7 @@ class Mixed(Ordering):
 class CorpusSampler(PretrainingSampler):
     """Trains on a corpus whose mix may change, at a restart or through `reweight`."""
 
-    _has_new_skips = _has_begun = _insists = False
+    _has_new_skips = _has_compared = False
 
     def __init__(
         self,
@@ -97,9 +104,7 @@ class CorpusSampler(PretrainingSampler):
     ) -> None:
         self.corpus, self._mix_of, mix = corpus, mix_of, mix_of(corpus)
         self._copies, self._row_length = [corpus], row_length  # A loader may be given an equal corpus.
-        self._needs_state = corpus.lists_folders and not unedited
-        guess = "" if corpus.lists_folders or unedited else _GUESS
-        super().__init__(Mixed(mix, mix.order(), guess), **{"layout": "mixed", **options})
+        super().__init__(Mixed(mix, mix.order(), unedited, corpus.lists_folders), **{"layout": "mixed", **options})
         self._attach(corpus, Views(corpus.sources))
 
     @property
@@ -158,6 +163,8 @@ class CorpusSampler(PretrainingSampler):
                 self._remix(mix=(mix := self._mix_of(self.corpus)), fresh=mix.order())
             super()._load(count, past)
             self._keep_rows()
+        if past:
+            self._cursor.vouched_for = MAX_SAMPLES
         self._has_new_skips = (
             bool(past) and as_skipping(saved_order).ranges != as_skipping(self._cursor.plan.order).ranges
         )
@@ -172,7 +179,7 @@ class CorpusSampler(PretrainingSampler):
 
     def _load_regardless(self, count: int, past: Plan | None, reason: str) -> None:
         super()._load_regardless(count, past, reason)
-        self._insists = True
+        self._cursor.vouched_for = MAX_SAMPLES
 
     def _keep_rows(self) -> None:
         """An epoch keeps the rows that it began with, also if its shard has since gone into a folder, or come out."""
@@ -189,19 +196,13 @@ class CorpusSampler(PretrainingSampler):
             corpus.use_other_rows(regrouped)
         self._cursor.dataset_version = len(self.corpus), *((n, epoch) for n, (epoch, _) in regrouped.items())
 
-    def _before_pass(self, plan: Plan, this: Pass) -> None:
-        if self._needs_state and this.start and not (plan.has_past or self._has_begun or self._insists):
-            raise SamplerConfigError(
-                f"consumed_samples={this.start} alone can't resume a corpus of shards: files may have come or gone "
-                "under the same config, and then tokens would be repeated and missed.\nLoad the loader's state. If "
-                "neither the shards nor the weights have changed since the run began, set unedited=true."
-            )
-        if self.corpus.lists_folders and not self._has_begun:
+    def _before_pass(self, this: Pass) -> None:
+        if self.corpus.lists_folders and not self._has_compared:
             listing = [
                 (len(source.shards), [shard[1:] for shard in source.shards]) for source in self._mixed.mix.sources
             ]
             agree(self.corpus.names, this.start, self._ranks.size, str(label_of(repr(listing))))
-        self._has_begun = True
+        self._has_compared = True
         self._keep_rows()
 
     def _attach(self, dataset: Any, identity: Identity) -> None:
@@ -218,11 +219,11 @@ class CorpusSampler(PretrainingSampler):
             dataset.row_sizes(first_rows, 0 * first_rows)  # So that a source without lengths is named at once.
 
     def _indices(self, plan: Plan, this: Pass) -> dealer.Indices:
-        self._before_pass(plan, this)
+        self._before_pass(this)
         return self._cursor.following(this, super()._indices)
 
     def _batches(self, plan: Plan, this: Pass) -> Iterator[dealer.Batch]:
-        self._before_pass(plan, this)
+        self._before_pass(this)
         return self._cursor.following(this, super()._batches)
 
 
@@ -258,7 +259,7 @@ def _copies_in(order: CorpusOrder, known: int) -> str:
     """What is wrong if two shards in use hold the same data, unless both are among the first `known`."""
     by_data: dict[Any, list[Shard]] = {}
     account = order.account
-    in_use = order.history.table.any(axis=0)[account.standing.source].tolist()
+    in_use = np.take(order.history.table.any(axis=0), account.standing.source).tolist()
     for place in sorted(place for place in account.listed_shards if in_use[place] and account.shards[place].rows):
         shard = account.shards[place]
         alike = by_data.setdefault(shard.identity or shard.content, [])

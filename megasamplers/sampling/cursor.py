@@ -31,6 +31,7 @@ class Cursor:
     last_pass: Pass | None = None  # Since the last move.
     running: Pass | None = None
     handed_out: bool = False
+    vouched_for: int = 0  # The furthest that a pass had got at the last move, or any count once state was loaded.
     amended: list[int] = field(
         default_factory=list
     )  # The positions from which the plan has changed since the last move.
@@ -57,6 +58,7 @@ class Cursor:
 
     def move(self, count: int, plan: Plan | None = None) -> None:
         """Goes to `count`, and ends any pass."""
+        self.vouched_for = max(self.vouched_for, self.count if self.last_pass else 0)
         self.count, self.plan, self.running, self.last_pass = count, plan or self.plan, None, None
         self.amended, self.given, self.received = [], count, None
 
@@ -96,6 +98,8 @@ class Cursor:
         The pass begins when its first batch is asked for, so `iter()` alone changes nothing.
         """
         this, batches = begin()
+        if self.plan.needs_state and not self.last_pass and this.start > self.vouched_for:
+            raise SamplerConfigError(f"consumed_samples={this.start} {self.plan.needs_state}")
         self.count, self.running, self.last_pass, self.handed_out = this.start, this, this, True
         self.received = None
         if self.plan.warnings:

@@ -55,6 +55,7 @@ class Plan:
     costs: Costs | None = None  # For a layout that balances them.
     warnings: tuple[tuple[int, str], ...] = ()  # In order, each to be given when the run goes past its position.
     refusal: str = ""  # Why no pass may begin, unless loaded state shows that the run has always been so.
+    needs_state: str = ""  # Why no batch may come from a count that neither state nor the run so far vouches for.
     guess: str = ""  # For the log: what may be wrong because the plan goes by a bare count.
     guesses_layout: bool = False  # Whether that is the ranks or the micro-batch size.
     objection: str = ""  # Why that count can't be this plan's.

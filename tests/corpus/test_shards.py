@@ -180,6 +180,20 @@ def test_a_bare_count_is_refused_at_the_first_batch_unless_the_run_is_unedited(k
     assert np.array_equal(rows(one, 2), whole[40:])
     assert np.array_equal(rows(loader(consumed_samples=40, unedited=True, **keys), 2), whole[40:])
     assert not caplog.text
+    peeked = loader(**keys)
+    rows(peeked, 2)
+    peeked.consumed_samples = 10
+    assert np.array_equal(rows(peeked, 1), whole[10:20])
+    peeked.consumed_samples = 40
+    with pytest.raises(ms.SamplerConfigError, match="unedited=true"):
+        rows(peeked, 1)
+
+
+def test_progress_follows_shards_into_another_source_and_leaves_their_skips_out():
+    _, state = begun(4, data_path="1 web/a 1 web/b 1 code/c", skip_steps=[2])
+    one = loader(state, sources={"x": "web/a", "y": "web/b", "z": "code"}, skip_steps=[2])
+    one = loader(one.state_dict(), sources={"new": "web/a.bin", "rest": ["web/b", "code"]}, skip_steps=[2])
+    assert sum(source["tokens"] for source in one.progress().values()) == one.consumed_tokens == 40 * L
 
 
 @pytest.mark.parametrize("workers", [{}, {"num_workers": 1, "persistent_workers": True}], ids=str)
