@@ -1,4 +1,4 @@
-# Rows of tokens from Megatron's .bin/.idx files, mixed by weight. Set data_path and seq_length.
+# Rows from token files, mixed by weight. Set seq_length, and sources or data_path.
 defaults:
   - /megasamplers_schema/corpus@_here_
   - _self_

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from megasamplers.config.keys import FILE_KEYS
 from megasamplers.config.samplers import name_in, refuse_stream, sampler_from
 from megasamplers.config.settings import flat_settings
 from megasamplers.errors import SamplerConfigError
@@ -41,8 +42,8 @@ def build_dataloader(dataset: Indexed | None, config: Any, **overrides: Any) -> 
     """A ResumableLoader over `dataset`, with the sampler and the DataLoader options that `config` gives.
 
     Args:
-        dataset: Anything that can be indexed. With `name: corpus` and a `data_path` it is None: the config describes
-            the data too. Otherwise None gives None under Megatron, for the ranks that read no data.
+        dataset: Anything that can be indexed. With `name: corpus` and `sources` or `data_path` it is None: the config
+            describes the data too. Otherwise None gives None under Megatron, for the ranks that read no data.
         config: A dict, a DictConfig or a dataclass. `name` is `corpus`, `shuffled`, `blend`, `token_budget` or
             `evaluation`, or for NVIDIA's orders `sequential`, `random`, `vision`, `batch` or `random_batch`. The usual
             keys are `micro_batch_size`, `global_batch_size`, `seed`, and DataLoader's options such as `num_workers`.
@@ -63,7 +64,7 @@ def build_dataloader(dataset: Indexed | None, config: Any, **overrides: Any) -> 
     from megasamplers.loading.loader import ResumableLoader
 
     settings = flat_settings(config, overrides)
-    if dataset is None and "data_path" not in settings and megatron_state():
+    if dataset is None and FILE_KEYS.isdisjoint(settings) and megatron_state():
         return None  # type: ignore[return-value]  # As Megatron's own builder does, for ranks that read no data.
     options = options_in(settings)
     refuse_stream(dataset, for_loader=True)

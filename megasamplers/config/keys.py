@@ -40,6 +40,7 @@ _BLEND = _SHUFFLED | {"sizes": (Any, None), "weights": (Any, None), "changes": (
 _BUDGET = _ALL | _SEED | {"lengths": (Any, None), "max_tokens": (Count, None), "max_sentences": (Count, None)}
 _BUDGET |= {"required_batch_size_multiple": (Count, 1), "shuffle": (bool, True), "endless": (bool, False)}
 _BUDGET |= {"oversized": (str, "raise"), "evaluation": (bool, False), "batches_per_step": (Count, None)} | _SKIPS
+FILE_KEYS = frozenset({"data_path", "sources"})  # With either, a config describes its data too.
 ROW_KEYS: Keys = {"data_path": (Any, None), "split": (Any, None), "part": (str, None), "packing": (str, "chunk")}
 ROW_KEYS |= {"shuffle": (bool, True), "eod_token": (Count, None), "eod_mask_loss": (bool, False)}
 ROW_KEYS |= dict.fromkeys(["reset_position_ids", "reset_attention_mask", "create_attention_mask"], (bool, False))

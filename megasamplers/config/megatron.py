@@ -35,14 +35,16 @@ class Record:
     spare_rows: int = 0
     folder: str = ""  # The job's working directory, from which its relative paths count.
     corpus: bool = False  # Whether the job had name=corpus.
+    held_out: str = ""  # With that, a digest of the held-out shards. Older records lack it.
 
 
 def read_record(saved: Any) -> Record:
     try:
-        record = Record(**{field.name: saved[field.name] for field in fields(Record)})
+        record = Record(**{field.name: {"held_out": "", **saved}[field.name] for field in fields(Record)})
         micro_batch_size, ranks = (whole("validation_layout", size, 1) for size in record.validation_layout)
         counts = whole("unknown_steps", record.unknown_steps), whole("spare_rows", record.spare_rows)
-        return Record(record.state, [micro_batch_size, ranks], *counts, str(record.folder), bool(record.corpus))
+        job = str(record.folder), bool(record.corpus), str(record.held_out)
+        return Record(record.state, [micro_batch_size, ranks], *counts, *job)
     except (KeyError, TypeError, ValueError) as error:
         raise StateMismatchError(
             f"What the checkpoint holds of megasamplers is damaged or foreign: {error!r}."

@@ -88,19 +88,22 @@ def corpus_settings(
     settings = loader_settings(model, train, True, overrides)
     if name_in(settings) != "corpus":
         return None
+    has_sources = settings.get("sources") is not None  # They take the place of data_prefix.
     for key, spellings in _CORPUS_KEYS.items():
+        if key == "data_path" and has_sources:
+            continue
         if settings.get(key) is None or settings[key] is False:  # Hydra's group has the flags as False.
             settings[key] = next(
                 (value for name in spellings if (value := setting(model, train, name)) is not None), None
             )
-    if settings["data_path"] is None:
+    if not has_sources and settings["data_path"] is None:
         return None
     if flag("add_fim", setting(model, train, "add_fim") or False):
         raise SamplerConfigError(
             "add_fim asks for fill-in-the-middle rows, which a corpus doesn't make.\nSet add_fim: false, or return "
             "your own dataset from build_dataset."
         )
-    if settings.get("eod_token") is None and any(settings[key] for key in _EOD_FLAGS):
+    if settings.get("eod_token") is None and any(settings.get(key) for key in (*_EOD_FLAGS, "exclude")):
         settings["eod_token"] = eod_token
     if part == "train":
         return settings

@@ -19,7 +19,7 @@ class OrderedDataset(Dataset[Any]):
     """Item p is the row that position p of `order` holds, in that row's own epoch. Read it in sequence.
 
     A larger `num_samples` only adds items at the end, so a run can be made longer. It has no state: to change a mix,
-    use `changes`.
+    use `stages` or `changes`. Nor can it notice a shard that comes or goes, unless `order` is from a loaded state.
 
     Args:
         dataset: Anything that can be indexed.
@@ -50,6 +50,11 @@ class OrderedDataset(Dataset[Any]):
     def __getitems__(self, positions: Sequence[int]) -> list[Any]:
         array = np.array([checked_index(position, self.num_samples, "item") for position in positions], np.int64)
         indices, epochs = self.order.indices_at(array).tolist(), self.order.sample_epochs(array).tolist()
+        if max(indices, default=0) >= self.order.total_samples:  # An IndexError would quietly end a loop.
+            raise SamplerConfigError(
+                f"Item {positions[indices.index(max(indices))]} was a row of a shard that has since been removed. "
+                "Read on from the loaded state's consumed_samples, or list that shard again."
+            )
         return list(map(self._row, indices, epochs))
 
     def _row(self, index: int, epoch: int) -> Any:

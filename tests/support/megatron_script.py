@@ -30,6 +30,7 @@ def datasets(sizes, vp_stage=None):
         full_validation=args.full_validation,
         split=args.split,
         path_to_cache=args.data_cache_path,
+        mmap_bin_files=args.mmap_bin_files,
         tokenizer=get_tokenizer(),
         reset_position_ids=False,
         reset_attention_mask=False,

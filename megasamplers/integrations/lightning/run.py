@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import abc
 import copy
+import warnings
 from typing import Any
 
 from megasamplers._lightning_parts import sampler_of
+from megasamplers.corpus.sampler import CorpusSampler
 from megasamplers.errors import StateMismatchError
 from megasamplers.integrations.lightning.loop import FitLoop, set_metrics
 from megasamplers.integrations.lightning.saved import AFTER_EPOCH, AFTER_STEP, Place, Saved, step_sizes
@@ -30,6 +32,19 @@ class FitRun(abc.ABC):
             set_metrics(self._trainer, {**saved.metrics, "consumed_samples": self._position})
         if self._place.owed == ["epoch_schedulers"]:
             self._loop.finish_epoch()
+        self._warn_of_epochs()
+
+    def _warn_of_epochs(self) -> None:
+        """Lightning has epochs whatever ends the run, so they can't be refused as `epochs=` is."""
+        trainer, plan = self._trainer, self._plan
+        ends_by_passes = trainer.max_steps < 0 < trainer.max_epochs and isinstance(trainer.limit_train_batches, float)
+        if ends_by_passes and not plan.has_epochs:
+            warnings.warn(
+                f"The run's sources have changed, so max_epochs={trainer.max_epochs} no longer counts passes over "
+                f"them: an epoch now ends at each multiple of {plan.order.total_samples} samples, whatever is still "
+                "unread. Set max_steps in the Trainer.",
+                stacklevel=1,
+            )
 
     @property
     def sampler(self) -> Sampler:
@@ -101,7 +116,11 @@ class FitRun(abc.ABC):
         self.loader = loader
 
     def _seek(self, position: int) -> None:
-        self.sampler.load_state_dict(control_of(self.sampler).state(position))
+        cursor = control_of(self.sampler)
+        if isinstance(self.sampler, CorpusSampler) and not cursor.plan.has_past:
+            cursor.move(position)  # As state, a bare count would pass for a record of the run's shards.
+        else:
+            self.sampler.load_state_dict(cursor.state(position))
 
     # In the order in which they are called
 

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from megasamplers.config.megatron import Job, Record, read_record
+from megasamplers.corpus.config import train_samples_in
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.integrations.megatron.corpus import JobCorpus
 from megasamplers.integrations.megatron.external import ExternalIterator, forgotten_resume
@@ -49,6 +50,7 @@ class TrainingData(Iterator[Any]):
         self.settings = {key: value for key, value in settings.items() if key not in LAUNCHER_KEYS}
         self._dataset, self._stock, self._strict = dataset, stock_loader, settings.get("strict", True)
         self._record = Record(None, job.validation_layout, folder=os.getcwd(), corpus=isinstance(dataset, JobCorpus))
+        self._record.held_out = dataset.held_out if isinstance(dataset, JobCorpus) else ""
         self._epoch: int | None = None
         self._workers_seed: torch.Generator | None = None
 
@@ -121,6 +123,9 @@ class TrainingData(Iterator[Any]):
         job, dataset, name = self.job, self._dataset, self.settings.get("name")
         if isinstance(dataset, JobCorpus):
             data = f"{len(dataset)} rows from {len(dataset.names)} sources (the mix and the run's length may change)"
+            rows = train_samples_in(None, self.settings.get("train_tokens"), job["seq_length"])
+            if rows and abs(rows - job.samples) >= job["global_batch_size"]:
+                _say(f"train_tokens is {rows} rows, but Megatron's arguments end the run, after {job.samples}.")
         else:
             checked = "edits are checked"
             if not (self._cursor.data and self._cursor.data.fingerprint):
@@ -215,6 +220,8 @@ class TrainingData(Iterator[Any]):
         self._check_kind(record)
         self.loader.load_state_dict(record.state)
         self._record.unknown_steps, self._record.validation_layout = record.unknown_steps, record.validation_layout
+        if record.held_out not in ("", self._record.held_out):
+            return "the checkpoint's state, but the held-out shards have changed, and so will the losses on them"
         return "the checkpoint's state"
 
     def _take_over(self, saved: Saved) -> str:

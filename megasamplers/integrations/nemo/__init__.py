@@ -53,8 +53,8 @@ if _IS_NEMO_2:
 class SamplerDataMixin(abc.ABC):
     """Gives a ModelPT its three `setup_*_data` methods, and exact resumes. List it before ModelPT.
 
-    The model supplies `build_dataset`, unless the sampler is `corpus` and the config has a `data_prefix`. The mixin
-    adds a SamplerCheckpoint to the Trainer if there is none.
+    The model supplies `build_dataset`, unless the sampler is `corpus` and the config has a `data_prefix` or the
+    sampler has `sources`. The mixin adds a SamplerCheckpoint to the Trainer if there is none.
 
     Raises:
         SamplerConfigError: If ModelPT is listed first, or the config's sampler has a bad key or no dataset.
@@ -85,7 +85,7 @@ class SamplerDataMixin(abc.ABC):
         """
         raise SamplerConfigError(
             f"{type(self).__name__} has no dataset for {split}.\nWrite build_dataset(self, config, split), or set "
-            "sampler: corpus beside data.data_prefix."
+            "sampler: corpus beside data.data_prefix, or with sources."
         )
 
     def setup_training_data(self, train_data_config: Any) -> None:
@@ -240,7 +240,7 @@ class SamplerDataMixin(abc.ABC):
 
 
 def _is_packed(dataset: Any) -> bool:
-    sources = dataset.sources.values() if isinstance(dataset, Corpus) else [dataset]
+    sources = dataset.shards.datasets if isinstance(dataset, Corpus) else [dataset]
     return any(isinstance(part, PackedDataset) for source in sources for part in parts_of(source))
 
 

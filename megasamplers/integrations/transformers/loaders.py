@@ -10,17 +10,17 @@ from transformers import Trainer
 
 from megasamplers._values import is_a
 from megasamplers.config import build_dataloader
-from megasamplers.config.keys import NAMES, Kind
+from megasamplers.config.keys import FILE_KEYS, NAMES, Kind
 from megasamplers.config.samplers import keys_of, name_in, sampler_from
 from megasamplers.corpus.dataset import Corpus
 from megasamplers.errors import SamplerConfigError
 from megasamplers.integrations.accelerate import data_parallel_place
 from megasamplers.integrations.transformers.edges import takes
-from megasamplers.integrations.transformers.rows import TokenCollator, holds_documents, sources_of
+from megasamplers.integrations.transformers.rows import TokenCollator, holds_documents, shards_of
 from megasamplers.loading.loader import ResumableLoader
 from megasamplers.loading.options import WORKER_OPTIONS, options_in
 from megasamplers.orders import SequentialOrder
-from megasamplers.rows.chunked import ChunkedDataset
+from megasamplers.rows.equal import EqualRows
 from megasamplers.rows.packed import PackedDataset
 from megasamplers.sampling.sampler import control_of
 from megasamplers.sampling.samplers import PretrainingSampler
@@ -54,8 +54,8 @@ def is_own(sampler_fn: Any, usual: Any) -> bool:
 
 def training_loader(trainer: Any, dataset: Any, batch_size: int, sampler_fn: Any) -> ResumableLoader:
     args, settings = trainer.args, dict(trainer._sampler_settings)
-    if dataset is None and "data_path" not in settings:
-        raise SamplerConfigError("There is nothing to train on. Give train_dataset, or a data_path in sampler=.")
+    if dataset is None and FILE_KEYS.isdisjoint(settings):
+        raise SamplerConfigError("There is nothing to train on. Give train_dataset, or sources in sampler=.")
     if dataset is not None and not can_be_indexed(dataset):
         raise SamplerConfigError(
             f"train_dataset is a {type(dataset).__name__}, but a sampler needs a dataset with len() and indices.\n"
@@ -87,13 +87,12 @@ def _order(args: Any, settings: dict[str, Any], dataset: Any, saved: str | None)
     strategy = "group_by_length" if getattr(args, "group_by_length", False) else None
     strategy = strategy or getattr(args, "train_sampling_strategy", "random")
     named = name_in(settings) if {"name", "dataloader_type"} & {*settings} else None
-    usual = (
-        {} if named else {"name": "corpus" if isinstance(dataset, Corpus) or "data_path" in settings else "shuffled"}
-    )
+    names_files = not FILE_KEYS.isdisjoint(settings)
+    usual = {} if named else {"name": "corpus" if isinstance(dataset, Corpus) or names_files else "shuffled"}
     if strategy == "random" or named in _HONOURED_BY.get(strategy, ()):
         return usual
     in_order = strategy == "sequential" and not named
-    is_mix = "data_path" in settings or (isinstance(dataset, Corpus) and dataset.weights)
+    is_mix = names_files or (isinstance(dataset, Corpus) and dataset.weights)
     if in_order and saved in (None, "sequential") and not is_mix:
         return {"name": "sequential"}
     if saved is None and (strategy != "sequential" or in_order):
@@ -129,8 +128,8 @@ def loader_for(
 
 def _collator(trainer: Any, loader: ResumableLoader, given: Any, description: str) -> Any:
     dataset, removes = loader.dataset, trainer.args.remove_unused_columns
-    sources = sources_of(dataset)
-    if not all(isinstance(source, ChunkedDataset | PackedDataset) for source in sources):
+    shards = shards_of(dataset)
+    if not all(isinstance(shard, EqualRows | PackedDataset) for shard in shards):
         if given is None and loader.collate_fn is not default_collate:  # The dataset's own.
             return loader.collate_fn
         collator, is_table = given or trainer.data_collator, is_a(dataset, "datasets", "Dataset")
@@ -139,8 +138,8 @@ def _collator(trainer: Any, loader: ResumableLoader, given: Any, description: st
     trainer._set_signature_columns_if_needed()
     columns, collator = trainer._signature_columns, loader.collate_fn
     converts = "batch" if "input_ids" in columns and "tokens" not in columns else None
-    chunked = [source for source in sources if isinstance(source, ChunkedDataset)]
-    if converts and any(source.reset_attention_mask and not source.reset_position_ids for source in chunked):
+    chunked = [shard for shard in shards if isinstance(shard, EqualRows)]
+    if converts and any(shard.reset_attention_mask and not shard.reset_position_ids for shard in chunked):
         raise SamplerConfigError(
             "Models of transformers don't read Megatron's attention mask, so reset_attention_mask would do nothing.\n"
             "Set reset_position_ids=True, from which they keep documents apart."

@@ -11,21 +11,21 @@ import torch
 from megasamplers.corpus.dataset import Corpus
 from megasamplers.datasets.padded import IGNORED, MARK
 from megasamplers.errors import SamplerConfigError
-from megasamplers.rows.chunked import ChunkedDataset
+from megasamplers.rows.equal import EqualRows
 from megasamplers.rows.packed import PackedDataset
 
 _MEGATRONS = ("tokens", "loss_mask", "attention_mask", "cu_seqlens", "cu_seqlens_padded", "max_seqlen")
 
 
-def sources_of(dataset: Any) -> list[Any]:
-    return list(dataset.sources.values()) if isinstance(dataset, Corpus) else [dataset]
+def shards_of(dataset: Any) -> list[Any]:
+    return dataset.shards.datasets if isinstance(dataset, Corpus) else [dataset]
 
 
 def holds_documents(dataset: Any) -> bool:
     """Whether its rows may hold several documents that have to be kept apart."""
     return any(
-        isinstance(source, PackedDataset) or (isinstance(source, ChunkedDataset) and source.reset_position_ids)
-        for source in sources_of(dataset)
+        isinstance(shard, PackedDataset) or (isinstance(shard, EqualRows) and shard.reset_position_ids)
+        for shard in shards_of(dataset)
     )
 
 
