@@ -96,7 +96,7 @@ class CorpusSampler(PretrainingSampler):
     ) -> None:
         self.corpus, self._mix_of, mix = corpus, mix_of, mix_of(corpus)
         self._copies, self._row_length = [corpus], row_length  # A loader may be given an equal corpus.
-        self._needs_state = corpus.lists_folders and not unedited
+        self.needs_state = corpus.lists_folders and not unedited
         guess = "" if corpus.lists_folders or unedited else _GUESS
         super().__init__(Mixed(mix, mix.order(), guess), **{"layout": "mixed", **options})
         self._attach(corpus, Views(corpus.sources))
@@ -189,7 +189,7 @@ class CorpusSampler(PretrainingSampler):
         self._cursor.dataset_version = len(self.corpus), *((n, epoch) for n, (epoch, _) in regrouped.items())
 
     def _before_pass(self, plan: Plan, this: Pass) -> None:
-        if self._needs_state and this.start and not (plan.has_past or self._has_begun or self._insists):
+        if self.needs_state and this.start and not (plan.has_past or self._has_begun or self._insists):
             raise SamplerConfigError(
                 f"consumed_samples={this.start} alone can't resume a corpus of shards: files may have come or gone "
                 "under the same config, and then tokens would be repeated and missed.\nLoad the loader's state. If "
