@@ -10,8 +10,8 @@ from megasamplers.errors import SamplerConfigError
 _INPUT_HELP = """\
 FILE is a sampler's config (YAML or JSON; flat, or under `sampler:`), or saved state (JSON, a torch or Lightning
 checkpoint, or a folder of Megatron, Hugging Face's Trainer or torch.distributed.checkpoint). KEY=VALUE pairs override
-it, or stand in for it. A config needs total_samples or a data_path, and data_parallel_size if that isn't 1. Overrides
-on saved state apply from its position on, as at a restart."""
+it, or stand in for it. A config needs total_samples, data_path or sources, and data_parallel_size if that isn't 1.
+Overrides on saved state apply from its position on, as at a restart."""
 
 
 def parser_for(command: str, description: str, examples: str) -> argparse.ArgumentParser:
@@ -35,6 +35,6 @@ class _Parser(argparse.ArgumentParser):
 
 def add_horizon(parser: argparse.ArgumentParser) -> None:
     group = parser.add_mutually_exclusive_group()
-    group.add_argument("--steps", metavar="N", help="the length of the run (default: train_samples, or this epoch)")
+    group.add_argument("--steps", metavar="N", help="the run's length (default: the config's, or this epoch)")
     group.add_argument("--epochs", metavar="N", help="the same in epochs")
     group.add_argument("--samples", metavar="N", help="the same in samples")

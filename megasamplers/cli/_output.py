@@ -27,6 +27,12 @@ def section(title: str, header: Sequence[str], rows: Sequence[Iterable[object]])
         yield f"  and {len(rows) - _MOST_ROWS:,} more: --json lists them all."
 
 
+def span_cells(part: Report) -> dict[str, str]:
+    """Which tokens of a document a row holds, and which of those the config excludes."""
+    excluded = " ".join(f"{start}:{stop}" for start, stop in part.get("excluded", ()))
+    return {"span": "{start}:{stop}".format(**part), "excluded": excluded}
+
+
 def printable(value: object) -> str:
     """A source's name comes from a file, and must not be able to steer the terminal."""
     text = str(value)

@@ -1,6 +1,8 @@
-"""Draws the batch size and the source mix over a run."""
+"""Draws the batch size, the mix and each source's epochs over a run: over its tokens, if it counts those."""
 
 from __future__ import annotations
+
+from itertools import pairwise
 
 import numpy as np
 
@@ -9,28 +11,32 @@ from megasamplers.corpus.order import CorpusOrder
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import BlendedOrder, Order
 from megasamplers.orders.base import as_skipping
+from megasamplers.runs.mix import epochs_in, trained
 from megasamplers.runs.rebuild import core_of
-from megasamplers.sampling.plan import Plan
+from megasamplers.runs.run import Run, trains_on_a_corpus
 
-_POINTS = 500
+_POINTS, _EPOCH_POINTS = 500, 50
 _NAMED_SOURCES = 9  # With "others", as many as there are distinct default colours.
 
 
-def plot(plan: Plan, end: int, path: str) -> None:
+def plot(run: Run, end: int, path: str) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError:
         raise SamplerConfigError('--plot needs matplotlib. Install the extra "plot": pip install ".[plot]"') from None
+    plan, length = run.plan, run.row_length
     last, mix = max(plan.steps.count(end), 1), _mix_of(plan.order)
     steps = sorted({1 + (last - 1) * point // _POINTS for point in range(_POINTS + 1)})
     starts = [plan.steps.after(step - 1) for step in steps]
-    edges = [*steps, last + 1]
+    counts = [*starts, plan.steps.after(last)]
+    edges = [float(count * length) for count in counts] if length else [*steps, last + 1]
 
-    figure = Figure(figsize=(8, 5.5 if mix else 3), layout="constrained")
-    axes = figure.subplots(2 if mix else 1, sharex=True, squeeze=False)[:, 0]
+    panels = 1 + bool(mix) + trains_on_a_corpus(plan)
+    figure = Figure(figsize=(8, 0.5 + 2.5 * panels), layout="constrained")
+    axes = figure.subplots(panels, sharex=True, squeeze=False)[:, 0]
     axes[0].stairs([plan.steps.size_at(start) for start in starts], edges, baseline=None, linewidth=2)
-    axes[0].set(ylabel="global batch size", ylim=(0, None), xlim=(1, last + 1))
-    axes[-1].set_xlabel("step")
+    axes[0].set(ylabel="global batch size", ylim=(0, None), xlim=(edges[0], edges[-1]))
+    axes[-1].set_xlabel("tokens" if length else "step")
     if mix:
         cut, (names, changes, shares) = as_skipping(plan.order), mix
         stages = np.searchsorted(changes, [cut.uncut(start) for start in starts], "right") - 1
@@ -42,6 +48,11 @@ def plot(plan: Plan, end: int, path: str) -> None:
         axes[1].set(ylabel="share of samples", ylim=(0, 1))
         for text in axes[1].legend(areas[::-1], labels[::-1], loc="upper left", bbox_to_anchor=(1, 1)).get_texts():
             text.set_parse_math(False)  # A name with dollar signs is text, not TeX.
+        if trains_on_a_corpus(plan):
+            points = sorted({len(steps) * point // _EPOCH_POINTS for point in range(_EPOCH_POINTS + 1)})
+            gains = [epochs_in(run, trained(run, counts[a], counts[b]))[named] for a, b in pairwise(points)]
+            axes[2].plot([edges[point] for point in points], np.cumsum([np.zeros(len(named)), *gains], axis=0))
+            axes[2].set(ylabel="epochs", ylim=(0, None))
     try:
         figure.savefig(path, dpi=120)
     except (OSError, ValueError) as error:
@@ -51,7 +62,7 @@ def plot(plan: Plan, end: int, path: str) -> None:
 def _mix_of(order: Order) -> tuple[list[str], list[int], np.ndarray] | None:
     """The sources' names, where each mix starts, and a row of shares for each."""
     if isinstance(core := core_of(order), CorpusOrder):
-        return [source.name for source in core.sources], list(core.starts), core.table
+        return list(core.sources), list(core.history.starts), core.history.table
     if not isinstance(core, BlendedOrder):
         return None
     weights = [core.weights, *(stage for _, stage in core.changes)]

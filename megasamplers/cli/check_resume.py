@@ -22,7 +22,8 @@ def main(argv: list[str]) -> int:
         "miss in the epoch that it lands in, and which settings make that none. FILE and KEY=VALUE describe the old\n"
         "run and its count; --to says what changes. Exits 0 if that is safe, 1 if it is not, and 2 for bad input.\n"
         "For a corpus it also says what loading the state would do. There --state is the old run, and the config\n"
-        "is the edited one, so --to may be left out.",
+        "is the edited one, so --to may be left out. A bare count is refused for shards, so for those the verdict\n"
+        "is on the state, against the files as they are today.",
         "  megasamplers check-resume last.ckpt --to data_parallel_size=16\n"
         "  megasamplers check-resume name=random total_samples=1048576 micro_batch_size=4 data_parallel_size=8 \\\n"
         "      consumed_samples=524288 --to data_parallel_size=4\n"
@@ -44,6 +45,10 @@ def main(argv: list[str]) -> int:
 
 
 def _lines(report: Report) -> Iterator[str]:
+    if report.get("judged_by_state"):
+        yield from _state_lines(report["state"])
+        yield f"From consumed_samples={report['consumed_samples']} alone it would not start: {report['refused']}"
+        return
     about = "" if report["exact"] else "about "
     what = "rows" if "state" in report else "samples of this epoch"
     yield (
@@ -67,7 +72,10 @@ def _edit_lines(report: Report) -> Iterator[str]:
         keys = ("given", "goes_on_from", "repeated", "missed")
         rows = [(one["name"], *(f"{one[key]:,}" for key in keys)) for one in harmed]
         yield from section("By source", ("name", "rows given", "goes on from", "repeated", "missed"), rows)
-    state = report["state"]
+    yield from _state_lines(report["state"])
+
+
+def _state_lines(state: Report) -> Iterator[str]:
     if not state["loads"]:
         first, *rest = map(printable, state["refused"].splitlines())
         yield from (f"Loading the state is refused: {first}", *rest)

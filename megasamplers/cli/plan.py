@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import heapq
 import warnings
 from collections.abc import Iterator
 
 from megasamplers.cli._arguments import add_horizon, parser_for
 from megasamplers.cli._output import emit, printable, section
 from megasamplers.cli._plot import plot
+from megasamplers.runs.mix import MOST_EPOCHS
 from megasamplers.runs.reading import read_run
 from megasamplers.runs.run import Report
-from megasamplers.runs.summary import MOST_EPOCHS, summarise
+from megasamplers.runs.summary import summarise
 
 _MOST_NAMED = 10
 
@@ -19,18 +21,18 @@ def main(argv: list[str]) -> int:
     parser = parser_for(
         "plan",
         "Summarises a run: its steps, epochs, batch sizes and sources, the samples that it never uses, the memory\n"
-        "that the order takes, and the data-parallel sizes that it could go on with. For a corpus it counts\n"
-        "tokens, and where rows differ in cost it says what a balanced layout gains.",
+        "that the order takes, and the data-parallel sizes that it could go on with. For a corpus it shows\n"
+        "each stage's mix and counts tokens. Where rows differ in cost it says what a balanced layout gains.",
         "  megasamplers plan sampler.yaml --steps 100000 --plot plan.png\n"
         "  megasamplers plan name=shuffled total_samples=1e12 micro_batch_size=4 global_batch_size=2048",
     )
     add_horizon(parser)
-    parser.add_argument("--plot", metavar="FILE", help='draw the batch size and source mix (needs the extra "plot")')
+    parser.add_argument("--plot", metavar="FILE", help='draw the batch size, mix and epochs (needs the extra "plot")')
     arguments = parser.parse_intermixed_args(argv)
     run = read_run(arguments.inputs, arguments.state, arguments.key)
     end = run.end(arguments.steps, arguments.epochs, arguments.samples)
     if arguments.plot:
-        plot(run.plan, end, arguments.plot)
+        plot(run, end, arguments.plot)
     report = summarise(run, end)
     if (repeated := report.get("repeated")) and run.plan.epoch_end == "full":  # Nothing is trained on a held-out part.
         most = sorted(report["sources"], key=lambda one: -one["epochs"])[: min(len(repeated), _MOST_NAMED)]
@@ -81,12 +83,19 @@ def _lines(report: Report) -> Iterator[str]:
 
 
 def _corpus_lines(report: Report) -> Iterator[str]:
-    sources = report["sources"]
+    sources, has_shards = report["sources"], report["has_shards"]
+    if report["mixes"][1:]:
+        stages = [
+            (one["first_step"], _formatted(one["tokens"], ","), _shares(one["weights"])) for one in report["mixes"]
+        ]
+        yield from section("Stages", ("from step", "from tokens", "mix"), stages)
     columns = {
         "name": [one["name"] + " (removed)" * one["removed"] for one in sources],
         "label": [one["label"] or "" for one in sources],
+        "shards": [f"{one['shards']:,}" * has_shards for one in sources],
         "rows": [f"{one['size']:,}" for one in sources],
         "tokens": [_formatted(one["tokens"], ",") for one in sources],
+        "left out of an epoch": [_formatted(one["left_out"], ",") * has_shards for one in sources],
         "fill": [_formatted(one["fill"], ".2%") for one in sources],
         "tokens in the run": [_formatted(one["tokens_drawn"], ",") for one in sources],
         "share": [f"{one['share']:.2%}" for one in sources],
@@ -98,6 +107,16 @@ def _corpus_lines(report: Report) -> Iterator[str]:
         yield "Tokens in the run: {tokens:,}".format(**report)
     elif report["tokens"] is not None:
         yield "Tokens in the run: about {tokens:,}, in rows that are {fill:.2%} full".format(**report)
+    if added := [(one["shard"], one["source"], f"{one['share']:.2%}") for one in report["added_shards"]]:
+        yield from section(
+            "Shards that this restart adds", ("shard", "source", "share of what its epoch has left"), added
+        )
+
+
+def _shares(weights: dict[str, float]) -> str:
+    largest = {*heapq.nlargest(_MOST_NAMED, weights, key=weights.__getitem__)}
+    named = ", ".join(f"{name} {weight:.2%}" for name, weight in weights.items() if name in largest)
+    return named + f", and {len(weights) - len(largest):,} more" * (len(weights) > len(largest))
 
 
 def _formatted(value: float | None, form: str) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from megasamplers._values import whole
 from megasamplers.cli._arguments import parser_for
-from megasamplers.cli._output import emit, table
+from megasamplers.cli._output import emit, span_cells, table
 from megasamplers.errors import SamplerConfigError
 from megasamplers.runs.reading import read_run
 from megasamplers.runs.run import Report
@@ -19,7 +19,8 @@ def main(argv: list[str]) -> int:
     parser = parser_for(
         "show",
         "Lists the samples of one step by rank and micro-batch, with their sources, and says how to skip the step.\n"
-        "For a corpus it lists their documents, and with --tokenizer their text, as for any run of Megatron's.",
+        "For a corpus it lists their shards and documents, as `exclude` takes them, and with --tokenizer their\n"
+        "text, as for any run of Megatron's.",
         "  megasamplers show sampler.yaml --step 41200 --json\n"
         "  megasamplers show last.ckpt --step 41200 --rank 3 --tokenizer openai-community/gpt2",
     )
@@ -34,11 +35,11 @@ def main(argv: list[str]) -> int:
     run = read_run(arguments.inputs, arguments.state, arguments.key)
     rank = None if arguments.rank is None else whole("--rank", arguments.rank)
     step = whole("--step", arguments.step, 1)
-    if arguments.tokenizer is not None and not (run.sources or run.megatron):
+    if arguments.tokenizer is not None and not (run.shards or run.megatron):
         raise SamplerConfigError("--tokenizer needs a run whose sampler is corpus. This one knows only indices.")
     decode = None if arguments.tokenizer is None else read_tokenizer(arguments.tokenizer)
     report = describe_step(run, step, rank, decode)
-    emit(report, arguments.json, functools.partial(_lines, corpus=bool(run.sources or decode)))
+    emit(report, arguments.json, functools.partial(_lines, corpus=bool(run.shards or decode)))
     return 0
 
 
@@ -55,18 +56,25 @@ def _samples(report: Report) -> list[str]:
 
 def _documents(report: Report) -> list[str]:
     """A line for each piece of a document. repr() escapes all that could steer a terminal, and keeps other scripts."""
-    lines: list[tuple[object, ...]] = []
+    lines: list[dict[str, object]] = []
     for rank in report["ranks"]:
         for number, (batch, rows) in enumerate(zip(rank["micro_batches"], rank["sources"], strict=True)):
+            seat = {"rank": rank["rank"], "micro-batch": number}
             for row in rows:
-                seat = (rank["rank"], number, row["source"], row["epoch"], row["source_index"])
+                origin = (
+                    seat | {key: row.get(key) for key in ("source", "shard", "epoch")} | {"row": row["source_index"]}
+                )
                 lines += [
-                    (*seat, one["document"], "{start}:{stop}".format(**one), repr(one["text"]) if "text" in one else "")
+                    origin
+                    | span_cells(one)
+                    | {"document": one["document"], "text": repr(one["text"]) if "text" in one else ""}
                     for one in row["documents"] or ()
-                ] or [(*seat, "?", "?", "")]
-            lines += [(rank["rank"], number, "padding", *[""] * 5)] * batch.count(None)
-    text = "text" if any(line[-1] for line in lines) else ""
-    return table(("rank", "micro-batch", "source", "epoch", "row", "document", "span", text), lines)
+                ] or [origin | {"document": "?", "span": "?"}]
+            lines += [seat | {"source": "padding"}] * batch.count(None)
+    shard = ["shard"] * any(line.get("shard") not in (None, line["source"]) for line in lines)
+    extras = [key for key in ("excluded", "text") if any(line.get(key) for line in lines)]
+    header = ["rank", "micro-batch", "source", *shard, "epoch", "row", "document", "span", *extras]
+    return table(header, ([line.get(key, "") for key in header] for line in lines))
 
 
 def _lines(report: Report, corpus: bool) -> Iterator[str]:

@@ -15,13 +15,17 @@ from megasamplers.config import build_sampler
 from megasamplers.config.lengths import read_lengths
 from megasamplers.config.overrides import with_overrides
 from megasamplers.config.settings import flat_settings
+from megasamplers.corpus.account import Account
+from megasamplers.corpus.config import train_samples_in
+from megasamplers.corpus.exclusions import Exclusions
+from megasamplers.corpus.order import CorpusOrder
 from megasamplers.errors import SamplerConfigError
 from megasamplers.runs.checkpoint import is_checkpoint, read_checkpoint, states_in
 from megasamplers.runs.folders import is_distributed, read_folder
 from megasamplers.runs.megatron import MegatronCheckpoint
 from megasamplers.runs.rebuild import Builder, builder_for, core_of
 from megasamplers.runs.run import Run
-from megasamplers.runs.sources import sources_of
+from megasamplers.runs.sources import Setting, shards_of
 from megasamplers.sampling.costs import Costs, Lengths, RowSizes
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.sampler import Sampler, control_of
@@ -57,12 +61,13 @@ def read_run(
     settings = with_overrides(tree, overrides)
     has_config = bool(state is None or tree or "name" in settings or "dataloader_type" in settings)
     for_costs = {} if has_config else {key: settings.pop(key) for key in _COST_KEYS if key in settings}
-    if state is None or has_config:
+    saved = None if state is None else read_plan(state)
+    if state is None or saved is None or has_config:
         build = _builder_from(settings)
     else:
-        build = builder_for(read_plan(state), read_count(state), settings)
-    if state is not None and (not settings or (as_saved and as_saved(read_plan(state)))):
-        plan, count, corpus = read_plan(state), read_count(state), None
+        build = builder_for(saved, read_count(state), settings)
+    if state is not None and saved and (not settings or (as_saved and as_saved(saved))):
+        plan, count, corpus = saved, read_count(state), None
     else:
         sampler = build() if state is None else build(consumed_samples=0)
         if state is not None:
@@ -70,16 +75,27 @@ def read_run(
         plan, count, corpus = control_of(sampler).plan, sampler.consumed_samples, getattr(sampler, "corpus", None)
         plan.layout.check_steps(plan.steps, count)
     resets = for_costs.get("reset_attention_mask") is not None and flag(_COST_KEYS[2], for_costs[_COST_KEYS[2]])
-    sources = sources_of(core_of(plan.order), corpus, megatron.record.folder if megatron else "", resets)
-    run = Run(plan, count, build, megatron, sources, flat_settings(settings, {}).get("train_samples"), has_config)
+    order, config = core if isinstance(core := core_of(plan.order), CorpusOrder) else None, flat_settings(settings, {})
+    account = order.account if order else Account.empty(0) if corpus is None else Account.of(0, corpus.listing)
+    folder, exclusions = megatron.record.folder if megatron else "", Exclusions(config.get("exclude"))
+    shards = shards_of(account, corpus, Setting(order, plan.epoch_end == "full", folder, resets, exclusions))
+    run = Run(
+        plan, count, build, megatron, account, shards, saved and core_of(saved.order), _length(config), has_config
+    )
     return replace(run, plan=replace(plan, costs=_costs(run, for_costs)))
+
+
+def _length(config: dict[str, Any]) -> int | str | None:
+    if config.get("train_tokens") is None:
+        return config.get("train_samples")
+    return train_samples_in(config.get("train_samples"), config["train_tokens"], config.get("seq_length"))
 
 
 def _costs(run: Run, given: dict[str, Any]) -> Costs | None:
     """State holds none, so `given` stands in for a config. Nothing has a default: a guess would name wrong ranks."""
-    sizes: RowSizes = lambda indices, epochs: run.corpus.row_sizes(indices, epochs)  # noqa: E731  It may never be built.
+    sizes: RowSizes = run.row_sizes
     if costs := run.plan.costs:
-        return costs._replace(sizes=sizes) if run.sources else costs
+        return costs._replace(sizes=sizes) if run.shards else costs
     if any(given.get(key) is None for key in run.cost_keys):
         return None
     if given.get("lengths") is not None:

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
 
 from megasamplers._values import number, shown, whole
-from megasamplers.corpus.edits import Course, MixSettings, describe_edit
-from megasamplers.corpus.order import CorpusOrder, Source, decoded, encoded
+from megasamplers.corpus.account import Account
+from megasamplers.corpus.edits import Course, MixSettings
+from megasamplers.corpus.mixes import Mixes, Stage, decoded
+from megasamplers.corpus.order import CorpusOrder
+from megasamplers.corpus.records import Shard, Source
+from megasamplers.corpus.summary import describe_edit
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.orders import Order
 from megasamplers.orders.base import as_skipping
@@ -21,6 +26,10 @@ from megasamplers.sampling.sampler import control_of
 from megasamplers.sampling.state import write_state
 
 _MOST_COUNTED = 2**28  # Counting takes a byte and some 30 ns a sample. Past this, two shuffles' overlap is estimated.
+_NO_COUNT = (
+    "a bare count is refused for shards, since files may have come or gone. Load the state, or if neither the shards "
+    "nor the weights have ever changed, set unedited=true."
+)
 
 
 def judge_resume(run: Run, changes: dict[str, Any]) -> Report:
@@ -92,77 +101,114 @@ def _edited_mix(run: Run, count: int, changes: dict[str, Any]) -> Report:
         bare = _as_configured(old)
     if mix := None if weights is None else _mix_with(weights, run, old):
         bare = mix.order()
-    reached = cut.reached(count)
+    reached, known = cut.reached(count), old.account.shards
+    needs_state = getattr(sampler, "needs_state", False) if run.has_config else run.has_shards
+    if needs_state and not run.has_config:
+        warnings.warn(
+            "State alone doesn't show if shards have come or gone since. Give the config, and the state with --state.",
+            stacklevel=1,
+        )
     try:
         sampler.load_state_dict(write_state(run.plan, count))
         plan, loaded = control_of(sampler).plan, cast(CorpusOrder, core_of(sampler.order))
         if mix:
-            loaded = mix.order(old, reached, Course(plan.steps.after, bare_cut.reached, bare_cut.ranges, cut.ranges))
+            loaded = mix.order(old, reached, Course(plan.steps, bare_cut.reached, bare_cut.ranges, cut.ranges))
             continuing(loaded.skipping(bare_cut.ranges), run.plan.order, count)  # The edit may move a skip.
-        edits = list(describe_edit(old, loaded, reached))
+        edits, known = list(describe_edit(old, loaded, reached)), loaded.account.shards
         if not edits and _differ_later(old, loaded, reached):
             edits = ["other weights to come"]
         state: Report = {"loads": not plan.refusal, "refused": plan.refusal or None, "edits": edits}
     except StateMismatchError as error:
         state = {"loads": False, "refused": str(error), "edits": []}
 
-    sources = list(_damage_by_source(old, reached, bare, bare_cut.reached(count)))
+    sources = list(_damage_by_source(old, known, reached, bare, bare_cut.reached(count)))
     repeated, missed = (sum(one[key] for one in sources) for key in ("repeated", "missed"))
     # Rows that a skip left out count here as if they had been given.
     exact = all(one["exact"] for one in sources) and not ((repeated or missed) and (cut.ranges or bare_cut.ranges))
-    safe = state["loads"] and not (repeated or missed or refusal)
+    # Where a count can't start the run, the verdict is on the state, which can.
+    by_state = needs_state and run.saved is not None
+    refusal = refusal or (_NO_COUNT if needs_state else None)
+    safe = state["loads"] and (by_state or not (repeated or missed or refusal))
     report = {"safe": safe, "repeated": repeated, "missed": missed, "exact": exact, "refused": refusal}
+    report |= {"judged_by_state": by_state}
     return report | {"sources": sources, "state": state | {"step": run.plan.steps.count(count) + 1}}
 
 
 def _differ_later(old: CorpusOrder, new: CorpusOrder, position: int) -> bool:
-    starts = [start for start in {*old.starts, *new.starts} if start > position]
-    return any(not np.array_equal(old.weights_at(n), new.weights_at(n)[: len(old.sources)]) for n in starts)
+    was, now = old.history, new.history
+    starts = [start for start in {*was.starts, *now.starts} if start > position]
+    return any(not np.array_equal(was.weights_at(n), now.weights_at(n)[: len(old.sources)]) for n in starts)
+
+
+def _listing(account: Account) -> list[Source]:
+    """As the run's last config listed them."""
+    now, members = account.standing, {place: list[int]() for place in account.listed}
+    for shard in account.listed_shards:
+        members[int(now.source[shard])].append(shard)
+    return [
+        Source(account.sources[place], [account.shards[n] for n in own], int(now.longest_lane[own].max(initial=0)))
+        for place, own in members.items()
+    ]
 
 
 def _as_configured(saved: CorpusOrder) -> CorpusOrder:
     """The order that the run's last config gives by itself."""
-    if saved.configured["caps"] or saved.configured["stages"][1:]:
+    if saved.said["caps"] or saved.said["stages"][1:]:
         raise SamplerConfigError(
-            "The run's config has changes or max_epochs, which a bare count goes by and the state doesn't show. Give "
-            "the config, and the state with --state."
+            "The run's config has stages, changes or max_epochs, which a bare count goes by and the state doesn't "
+            "show. Give the config, and the state with --state."
         )
-    first = decoded(saved.configured["first"], 1, len(saved.sources))[:, list(saved.listed)]
-    sources = [saved.sources[place] for place in saved.listed]
-    return CorpusOrder(saved.seed, sources, range(len(sources)), [0], encoded(first), (), None, False)
+    first = decoded(saved.said["first"], 1, len(saved.sources))[0, list(saved.listed)]
+    return CorpusOrder(Account.of(saved.seed, _listing(saved.account)), Mixes([Stage(0, first)]), None, False)
 
 
 def _mix_with(given: object, run: Run, saved: CorpusOrder) -> MixSettings:
-    listed = [run.sources[place] for place in saved.listed]
-    weights = dict.fromkeys(listed, -1.0)
+    weights = dict.fromkeys((saved.sources[place] for place in saved.listed), -1.0)
     for name, weight in given.items() if isinstance(given, Mapping) else ():
-        named = [source for source in listed if source.saved.name == name] or run.sources_named(str(name))
+        named = [name] if name in weights else [one.source for one in run.shards_named(str(name)) if not one.removed]
         weights |= dict.fromkeys(named, float(number(f"weights[{name}]", weight)))
-    own = np.array([weights[source] for source in listed])
+    own = np.array([*weights.values()])
     if own.min() < 0 or not own.any():
-        names = shown([source.saved.name for source in listed])
         raise SamplerConfigError(
-            f"On saved state alone, weights must map each of {names} to a weight of at least 0, and not all to 0. To "
-            "change only some, give the config, and the state with --state."
+            f"On saved state alone, weights must map each of {shown([*weights])} to a weight of at least 0, and not "
+            "all to 0. To change only some, give the config, and the state with --state."
         )
-    return MixSettings(saved.seed, [source.saved for source in listed], {0: own}, None)
+    return MixSettings(saved.seed, _listing(saved.account), {0: own}, None)
 
 
-def _damage_by_source(old: CorpusOrder, reached: int, bare: CorpusOrder, starts_at: int) -> Iterator[Report]:
-    """A source gives its rows in one sequence. A bare count goes on from where today's mix would have got in it."""
-    given, assumed = old.drawn(reached).tolist(), bare.drawn(starts_at).tolist()
-    future = [bare.weights_at(starts_at), *(row for start, row in bare.stages().items() if start > starts_at)]
-    by_data: dict[str, list[tuple[Source, int]]] = {}
-    for source, count in zip(old.sources, given, strict=True):
-        by_data.setdefault(source.identity, []).append((source, count))
-    for place in np.flatnonzero(np.any(future, axis=0)):
-        source, now = bare.sources[place], assumed[place]
-        # Copies of one file, and its ranges, have the same data.
-        candidates = by_data.get(source.identity, [(source, 0)])
-        earlier, before = max(candidates, key=lambda one: (one[0][1:] == source[1:], one[0].name == source.name))
-        repeated, missed = max(before - now, 0), max(now - before, 0)
-        if not (exact := not before or (earlier[1:] == source[1:] and old.seed == bare.seed)):
-            seen, passed = before / earlier.rows % 1, now % source.rows  # Of an epoch each, in unrelated shuffles.
-            repeated, missed = round(seen * (source.rows - passed)), round((1 - seen) * passed)
-        counts = {"given": before, "goes_on_from": now, "repeated": repeated, "missed": missed}
-        yield {"name": source.name, **counts, "exact": exact}
+def _damage_by_source(
+    old: CorpusOrder, known: Sequence[Shard], reached: int, bare: CorpusOrder, starts_at: int
+) -> Iterator[Report]:
+    """A shard gives its rows in one sequence. A bare count goes on from where today's mix would have got in it.
+
+    `known` begins with the old run's shards, and has all that a load has found out about them.
+    """
+    given, assumed, history = old.given(reached), bare.given(starts_at), bare.history
+    lanes, bare_lanes = (one.account.standing.lanes(np.arange(len(n)), n) for one, n in ((old, given), (bare, assumed)))
+    future = [history.weights_at(starts_at), *(stage.weights for stage in history.stages if stage.start > starts_at)]
+    by_data: dict[object, list[int]] = {}  # Copies of one file, and its ranges, have the same data.
+    for place, shard in enumerate(known[: len(given)]):
+        for key in {shard.identity, shard.content} - {None}:
+            by_data.setdefault(key, []).append(place)
+    listing = _listing(bare.account)
+    firsts = np.cumsum([0, *(len(source.shards) for source in listing)]).tolist()
+    for source in np.flatnonzero(np.any(future, axis=0)).tolist():
+        totals, exact = np.zeros(4, np.int64), True
+        for place, shard in enumerate(listing[source].shards, firsts[source]):
+            alike = by_data.get(shard.identity or shard.content, [])
+            ranked = [(_same_rows(known[n], shard), known[n].name == shard.name, -n) for n in alike]
+            same, _, earlier = max(ranked, default=(False, False, 0))
+            before, now = int(given[-earlier]) if alike else 0, int(assumed[place])
+            repeated, missed = max(before - now, 0), max(now - before, 0)
+            if before and shard.rows and not (same and old.seed == bare.seed and lanes[-earlier] == bare_lanes[place]):
+                # Of an epoch each, in unrelated shuffles.
+                seen, passed = before / known[-earlier].rows % 1, now % shard.rows
+                repeated, missed, exact = round(seen * (shard.rows - passed)), round((1 - seen) * passed), False
+            totals += before, now, repeated, missed
+        counts = dict(zip(("given", "goes_on_from", "repeated", "missed"), totals.tolist(), strict=True))
+        yield {"name": listing[source].name, **counts, "exact": exact}
+
+
+def _same_rows(earlier: Shard, today: Shard) -> bool:
+    """Released state has no spans."""
+    return (earlier.rows, earlier.options) == (today.rows, today.options) and earlier.span in (None, today.span)

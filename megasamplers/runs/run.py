@@ -7,22 +7,22 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from megasamplers._values import MAX_SAMPLES, shown, suggestion, whole
+from megasamplers.corpus.account import Account
 from megasamplers.corpus.order import CorpusOrder
+from megasamplers.corpus.weights import Weigher
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import BlendedOrder, Order
+from megasamplers.orders.base import groups
 from megasamplers.runs.megatron import MegatronCheckpoint
 from megasamplers.runs.rebuild import AmbiguousStateError, Builder, core_of
-from megasamplers.runs.sources import SourceStandIn
+from megasamplers.runs.sources import ShardStandIn
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.sampler import Sampler, control_of
-
-if TYPE_CHECKING:
-    from megasamplers.corpus.dataset import Corpus
 
 Report = dict[str, Any]  # An answer, as --json prints it.
 PIECE = 2**18
@@ -34,7 +34,9 @@ class Run:
     consumed_samples: int
     build: Builder  # A new sampler with the run's settings, and keywords that override them.
     megatron: MegatronCheckpoint | None
-    sources: dict[int, SourceStandIn]  # Of a corpus, as `sources_of` gives them.
+    account: Account  # Empty unless the run is on a corpus.
+    shards: list[ShardStandIn]  # As `shards_of` gives them.
+    saved: Order | None  # The core of the state's order, if state was given.
     train_samples: int | str | None
     has_config: bool  # False if `build` has only saved state to go by.
 
@@ -47,27 +49,36 @@ class Run:
         return not (isinstance(self.core, CorpusOrder) and self.core.sources_changed)
 
     @cached_property
-    def corpus(self) -> Corpus:
-        """Every source that the run has had, so that it knows the indices of the past too."""
-        from megasamplers.corpus.dataset import labelled_corpus  # It imports torch.
+    def has_shards(self) -> bool:
+        """Whether some source of today's is more than a prefix in `data_path`."""
+        lanes = self.account.standing.longest_lane
+        return any(one.saved.name != one.source or lanes[one.place] > 0 for one in self.shards if not one.removed)
 
-        named: dict[str, SourceStandIn] = {}
-        for place, source in self.sources.items():
-            name = os.path.expanduser(source.saved.name.replace("\0", ""))
-            # If a source has taken over the path of one that is gone, today's comes first and is the one meant.
-            named[f"{name} ({place})" if name in named else name] = source
-        return labelled_corpus(named, {name: source.label for name, source in named.items() if source.label})
+    @cached_property
+    def row_length(self) -> int | None:
+        """The tokens that a row counts for in `stages` and `train_tokens`, if all of today's agree."""
+        today = (one.saved for one in self.shards if not one.removed)
+        lengths = {shard.option("seq_length") or shard.option("max_length") for shard in today}
+        return lengths.pop() if len(lengths) == 1 else None
 
-    def source_of(self, index: int) -> tuple[SourceStandIn, int]:
-        """An index's source in a corpus, and its row there."""
-        place, row = (self.core if isinstance(self.core, CorpusOrder) else self.corpus).source_of(index)
-        return self.sources[place], row
+    def shard_of(self, index: int) -> tuple[ShardStandIn, int]:
+        """An index's shard in a corpus, and its row there."""
+        shard = self.shards[int(np.searchsorted(self.account.ends, index, "right"))]
+        return shard, index - shard.first_index
+
+    def row_sizes(self, indices: np.ndarray, epochs: np.ndarray) -> np.ndarray:
+        """As a Corpus gives them, but also for the indices that only the past has."""
+        sizes = np.empty((len(indices), 2))
+        for number, places in groups(np.searchsorted(self.account.ends, indices, "right")):
+            shard = self.shards[number]
+            sizes[places] = shard.row_sizes(indices[places] - shard.first_index, epochs[places])
+        return sizes
 
     def origin(self, index: int) -> Report:
-        """The same for a report, and also in a blend."""
-        if self.sources:
-            source, row = self.source_of(index)
-            return {"source": source.saved.name, "source_index": row}
+        """Where an index comes from, in a corpus or a blend."""
+        if self.shards:
+            shard, row = self.shard_of(index)
+            return {"source": shard.source, "shard": shard.path, "source_index": row}
         if not isinstance(blend := self.core, BlendedOrder):
             return {}
         place = blend.source_of(index)
@@ -76,25 +87,30 @@ class Run:
             "source_index": index - blend.offsets[place],
         }
 
-    def sources_named(self, name: str | None) -> list[SourceStandIn]:
-        """The sources in one pair of files, by its path, file name or label. Each has another range of documents."""
-        found = every = list(self.sources.values())
+    def shards_named(self, name: str | None) -> list[ShardStandIn]:
+        """The shards in one file, by its path or file name, or by the name or label of a source that has no other."""
+        found = every = self.shards
         if name is not None:
-            found = []
+            # If a shard has taken over the path of one that is gone, today's comes first and is the one meant.
+            named = {os.path.expanduser(one.saved.name.replace("\0", "")): one for one in reversed(every)}
+            found = [one for one in every if one.source == name != one.saved.name and name not in named]
+            labels = {path: one.label for path, one in named.items() if one.label}
             with contextlib.suppress(SamplerConfigError):
-                found = [every[place] for place in self.corpus.places_of(os.path.expanduser(name))]
+                places = Weigher([*named], [], labels, [], {}, []).places_of(os.path.expanduser(name))
+                found = found or [*map([*named.values()].__getitem__, places)]
         if not found:
-            paths = [source.path for source in every]
+            paths = [shard.path for shard in every]
             hint = suggestion(str(name), filter(str.isprintable, paths)) or f" The run has had {shown(paths)}."
-            raise SamplerConfigError(f"--source {shown(name)} is not a source.{hint}")
-        if len(files := sorted({source.path for source in found})) > 1:
-            raise SamplerConfigError(f"Say which source, with --source: it could be any of {shown(files)}.")
-        return [found[0], *(one for one in every if one is not found[0] and one.saved.data == found[0].saved.data)]
+            raise SamplerConfigError(f"{shown(name)} is not a source or a shard.{hint}")
+        if len(files := sorted({shard.path for shard in found})) > 1:
+            which = "shard, with --shard" if self.has_shards else "source, with --source"
+            raise SamplerConfigError(f"Say which {which}: it could be any of {shown(files)}.")
+        return [found[0], *(one for one in every if one is not found[0] and one.is_copy_of(found[0]))]
 
     @property
     def cost_keys(self) -> list[str]:
         """The settings that say what its rows cost."""
-        packings = [source.option("packing") for source in self.sources.values() if not source.removed]
+        packings = [shard.saved.option("packing") for shard in self.shards if not shard.removed]
         if not packings or None in packings:
             return ["lengths", "hidden_size"]
         return ["hidden_size"] if {*map(str, packings)} == {"best_fit"} else ["hidden_size", "reset_attention_mask"]

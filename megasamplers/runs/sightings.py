@@ -1,27 +1,29 @@
-"""The steps and ranks that see a sample or a document. A search stops when it has found more than its `limit`."""
+"""The steps and ranks that see a sample, a document or a range of tokens. A search stops soon after `limit`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 import numpy as np
 
-from megasamplers._values import whole
+from megasamplers._values import shown, whole
 from megasamplers.corpus.order import CorpusOrder
+from megasamplers.documents.shard_file import ShardFile
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import BlendedOrder, BucketedOrder, Order, RandpermOrder
 from megasamplers.orders.base import as_skipping
 from megasamplers.runs.rebuild import core_of
 from megasamplers.runs.run import PIECE, Report, Run
-from megasamplers.runs.sources import SourceStandIn
+from megasamplers.runs.sources import Piece, ShardStandIn
 
 _MAX_EPOCHS = 2**16
 
 
 def find_samples(run: Run, given: list[str], end: int, limit: int) -> list[Report]:
     """It goes epoch by epoch, because an order holds one permutation at a time."""
-    total = sum(map(len, run.sources.values())) or run.plan.order.total_samples
+    total = sum(shard.saved.rows for shard in run.shards) or run.plan.order.total_samples
     indices = [whole("INDEX", item, 0, total - 1) for item in given]
     order, end = _searched(run, end)
     epochs = _epochs_begun(order, indices, end)
@@ -38,39 +40,62 @@ def find_samples(run: Run, given: list[str], end: int, limit: int) -> list[Repor
 
 
 def find_document(run: Run, name: str | None, given: str, end: int, limit: int) -> Report:
-    sources, (order, end) = run.sources_named(name), _searched(run, end)
-    store = sources[0].rows.store
-    document = whole("--document", given, 0, store.documents - 1)
+    """`given` is in the words of `exclude`: a document's number, or "start:stop" tokens."""
+    shards, (order, end) = run.shards_named(name), _searched(run, end)
+    spans = [shard.span for shard in shards]  # This also checks that the files are those of the run.
+    document, begin, finish = _tokens_named(shards[0].file, given)
 
-    def rows_in(source: SourceStandIn) -> Iterator[tuple[int, int, int]]:
-        """From the first on: a position, the epoch that the row is made in, and the row."""
-        first = source.first_index
-        epochs = _epochs_begun(order, [first], end)[first] if len(source) else 0
+    def parts_in(shard: ShardStandIn) -> Iterator[tuple[int, int, int, int, int]]:
+        """From the first on: a position, the epoch that its row is made in, the row, and which tokens it holds."""
+        first = shard.first_index
+        epochs = _epochs_begun(order, [first], end)[first] if shard.saved.rows and begin < finish else 0
         for epoch in range(epochs):
             _check_reach(epoch, epochs)
-            found = _positions(order, [first + row for row in source.rows.find(document, epoch)], epoch, end)
-            yield from sorted((position, epoch, index - first) for index, position in found)
+            found = _positions(order, [first + row for row in shard.rows_near(begin, finish, epoch)], epoch, end)
+            for index, position in sorted(found, key=lambda pair: pair[1]):
+                for part in _within(shard.pieces(index - first, epoch), begin, finish):
+                    yield position, epoch, index - first, *part
 
-    holders = [source for source in sources if document in range(*source.rows.document_range)]
-    found = {one: source for source in holders for one in islice(rows_in(source), limit + 1)}
-    seen = [
-        seat | {"epoch": epoch, "position": position, "source_index": row, "start": start, "stop": stop}
-        for (position, epoch, row), source in sorted(found.items())[: limit + 1]
-        if (seat := run.seat_of(position))
-        for number, start, stop in source.rows.spans(row, epoch)
-        if number == document
+    holders = [
+        one for one, (low, high) in zip(shards, spans, strict=True) if low < max(finish, begin + 1) and begin < high
     ]
-    report = {
-        "source": sources[0].saved.name,
-        "document": document,
-        "tokens": int(store.lengths(document, document + 1)[0]),
-    }
+    found = {part: shard for shard in holders for part in islice(parts_in(shard), limit + 1)}
+    seen = [
+        seat
+        | {"epoch": epoch, "position": position, "source_index": row, "start": start - begin, "stop": stop - begin}
+        | shard.marks(begin, start, stop)
+        for (position, epoch, row, start, stop), shard in sorted(found.items())[: limit + 1]
+        if (seat := run.seat_of(position))
+    ]
+    report = {"source": shards[0].source, "shard": shards[0].path, "document": document, "tokens": finish - begin}
     return report | {"in_part": bool(holders), "seen": seen}
+
+
+def _tokens_named(file: ShardFile, given: str) -> tuple[int | str, int, int]:
+    if ends := re.fullmatch(r"([^:]*):([^:]*)", given):
+        start = whole(f"the start of a range in {shown(file.name)}", ends[1], 0, file.tokens - 1)
+        stop = whole(f"the end of a range in {shown(file.name)}", ends[2], start + 1, file.tokens)
+        return f"{start}:{stop}", start, stop
+    if not file.documents:
+        raise SamplerConfigError(
+            f"{shown(file.name)} has no table of documents. Give a range, like --tokens 4096:9000."
+        )
+    document = whole("--document", given, 0, file.documents - 1)
+    return document, file.edge(document), file.edge(document + 1)
+
+
+def _within(pieces: Iterable[Piece], begin: int, finish: int) -> list[tuple[int, int]]:
+    """What the pieces have of those tokens. Neighbours that follow each other in the file too are joined."""
+    parts: list[tuple[int, int]] = []
+    for piece in pieces:
+        if (start := max(piece.start, begin)) < (stop := min(piece.stop, finish)):
+            parts.append((parts.pop()[0] if parts and parts[-1][1] == start else start, stop))
+    return parts
 
 
 def _searched(run: Run, end: int) -> tuple[Order, int]:
     """A held-out part has one pass, and starts it again each time."""
-    is_held_out = run.sources and run.plan.epoch_end != "full"
+    is_held_out = run.shards and run.plan.epoch_end != "full"
     return (run.core, min(end, run.core.total_samples)) if is_held_out else (run.plan.order, end)
 
 
@@ -80,14 +105,15 @@ def _check_reach(epoch: int, epochs: int) -> None:
 
 
 def _epochs_begun(order: Order, indices: list[int], end: int) -> dict[int, int]:
-    """How many epochs of the order that each index belongs to, which in a mix is its source's, begin before `end`."""
+    """For each index, how many epochs of its shard, its source or else the whole order begin before `end`."""
     if end == 0 or not isinstance(core := core_of(order), BlendedOrder | CorpusOrder):
         return dict.fromkeys(indices, end and order.epoch_at(end - 1) + 1)
-    drawn, epochs = core.drawn(as_skipping(order).reached(end)).tolist(), {}
+    reached, epochs = as_skipping(order).reached(end), {}
+    drawn = (core.given(reached) if isinstance(core, CorpusOrder) else core.drawn(reached)).tolist()
     for index in indices:
         if isinstance(core, CorpusOrder):
-            source = core.source_of(index)[0]
-            epochs[index] = -(-drawn[source] // core.sources[source].rows)
+            shard = core.shard_of(index)[0]
+            epochs[index] = -(-drawn[shard] // core.account.shards[shard].rows)
         else:
             own = index - core.offsets[source := core.source_of(index)]
             epochs[index] = _epochs_begun(core.orders[source], [own], drawn[source])[own]

@@ -61,7 +61,7 @@ def _micro_batches(plan: Plan, start: int, stop: int, only_rank: int | None) -> 
 
 def _origins(run: Run, samples: list[Sample], decode: Decode | None) -> dict[Sample, Report] | None:
     """None if the run knows only indices."""
-    if run.sources:
+    if run.shards:
         return _corpus_rows(run, samples, decode)
     if run.megatron and decode:  # Only on request, because it takes as long as Megatron's start.
         return rows_of(run.megatron.record, run.plan.order, samples, decode)
@@ -71,17 +71,18 @@ def _origins(run: Run, samples: list[Sample], decode: Decode | None) -> dict[Sam
 def _corpus_rows(run: Run, samples: list[Sample], decode: Decode | None) -> dict[Sample, Report]:
     found, missing = {}, []
     for index, epoch in samples:
-        source, number = run.source_of(index)
+        shard, number = run.shard_of(index)
         row: Report = {**run.origin(index), "epoch": epoch, "documents": None}
         found[index, epoch] = row
         try:
-            rows, row["documents"] = source.rows, []
+            row["documents"] = [
+                {"document": document, "start": start - begin, "stop": stop - begin}
+                | shard.marks(begin, start, stop)
+                | ({"text": decode(shard.file.stored([(start, stop)]))} if decode else {})
+                for document, begin, start, stop in shard.pieces(number, epoch)
+            ]
         except NoFilesError as error:
             missing.append(str(error))
-            continue
-        for document, start, stop in rows.spans(number, epoch):
-            text = {"text": decode(rows.store.record(document)["input_ids"][start:stop])} if decode else {}
-            row["documents"].append({"document": document, "start": start, "stop": stop, **text})
     if missing:
         warnings.warn(f"Some documents can't be shown. {missing[0]}", stacklevel=1)
     return found

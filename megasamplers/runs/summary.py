@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-import warnings
 from dataclasses import replace
-from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -14,17 +12,12 @@ from megasamplers.orders import BlendedOrder, Order
 from megasamplers.orders.base import as_skipping
 from megasamplers.orders.budget.order import BudgetOrder
 from megasamplers.orders.fitted import FittedOrder
+from megasamplers.runs.mix import summarise_mix
 from megasamplers.runs.rebuild import core_of
-from megasamplers.runs.run import Report, Run, pieces
-from megasamplers.runs.sources import NoFilesError
+from megasamplers.runs.run import Report, Run
 from megasamplers.sampling.costs import Costs, balance
 from megasamplers.sampling.dealer import deal
 
-if TYPE_CHECKING:
-    from megasamplers.rows.packed import PackedDataset
-
-# Up to four epochs, repeated data is worth about as much as new (Muennighoff et al., 2023, arXiv:2305.16264).
-MOST_EPOCHS = 4
 _MOST_STEPS, _MOST_ROWS = 64, 2**15  # In the sample that a run's balance is judged by.
 
 
@@ -75,10 +68,10 @@ def summarise(run: Run, end: int) -> Report:
             {"name": name, "size": size, "drawn": count, "share": count / max(end, 1), "epochs": count / size}
             for name, size, count in zip(names, sizes, _drawn(order, core, end), strict=True)
         ]
-    if run.sources:
-        report |= _tokens(run, end)
-    listed = [source for source in run.sources.values() if not source.removed]
-    same_costs = listed and all(one.option("packing") == "chunk" and not one.resets_attention for one in listed)
+    if run.shards:
+        report |= summarise_mix(run, end)
+    listed = [shard.saved for shard in run.shards if not shard.removed]
+    same_costs = {one.option("packing") for one in listed} == {"chunk"} and not run.shards[0].setting.resets_attention
     if run.plan.costs and end and not same_costs:
         # Today's ranks needn't divide the steps of the past, so the sample is of those to come.
         first = report["steps_done"] + 1
@@ -86,7 +79,7 @@ def summarise(run: Run, end: int) -> Report:
     return report
 
 
-def _drawn(order: Order, mix: BlendedOrder | CorpusOrder, end: int) -> list[int]:
+def _drawn(order: Order, mix: BlendedOrder, end: int) -> list[int]:
     """How many of the first `end` positions of `order` each source of its `mix` gets."""
     cut = as_skipping(order)
     drawn = mix.drawn(reached := cut.reached(end))
@@ -95,45 +88,9 @@ def _drawn(order: Order, mix: BlendedOrder | CorpusOrder, end: int) -> list[int]
     return drawn.tolist()
 
 
-def _tokens(run: Run, end: int) -> Report:
-    """Packed rows differ in length, so their tokens in a run are the rows times the mean."""
-    if isinstance(run.core, CorpusOrder) and run.plan.epoch_end == "full":
-        drawn = _drawn(run.plan.order, run.core, end)
-    else:  # A held-out part, which may be one shuffle of all the rows.
-        ends = run.corpus.cumulative_sizes
-        places = (np.searchsorted(ends, indices, "right") for indices in pieces(run.plan.order, range(end)))
-        drawn = sum((np.bincount(one, None, len(ends)) for one in places), np.zeros(len(ends), np.int64)).tolist()
-    entries, missing, total = [], [], max(sum(drawn), 1)
-    room = memory = 0
-    for place, source in run.sources.items():
-        count, size, fill = drawn[place], len(source), None
-        tokens = (length := source.option("seq_length")) and length * size
-        if source.option("packing") == "best_fit":
-            try:
-                rows = cast("PackedDataset", source.rows)
-                tokens, fill = rows.num_tokens, rows.fill
-                room += count * rows.max_length
-                memory += 0 if source.removed else 4 * len(range(*rows.document_range))
-            except NoFilesError as error:
-                missing.append(str(error))
-        entry: Report = {"name": source.saved.name, "label": source.label, "removed": source.removed, "size": size}
-        entry |= {"tokens": tokens, "fill": fill, "drawn": count}
-        entry["tokens_drawn"] = tokens and tokens * count // max(size, 1)
-        entries.append(entry | {"share": count / total, "epochs": count / max(size, 1)})
-    if missing:
-        warnings.warn(f"Packed rows can't be counted in tokens without their files. {missing[0]}", stacklevel=1)
-
-    repeated = sorted((one for one in entries if one["epochs"] > MOST_EPOCHS), key=lambda one: -one["epochs"])
-    counts = [one["tokens_drawn"] for one in entries]
-    packed = sum(one["tokens_drawn"] for one in entries if one["fill"] is not None)
-    report = {"sources": entries, "tokens": None if None in counts else sum(counts), "memory_bytes_per_rank": memory}
-    report |= {"fill": packed / room if room and not missing else None, "repeated": [one["name"] for one in repeated]}
-    return report if run.has_epochs else report | {"epochs": None}
-
-
 def _balance(run: Run, costs: Costs, first: int, last: int) -> Report:
     """The slowest rank's cost over the mean, on today's ranks, in a sample of the steps from `first` to `last`."""
-    plan, otherwise = run.plan, "mixed" if run.sources else "contiguous"
+    plan, otherwise = run.plan, "mixed" if run.shards else "contiguous"
     layout = plan.layout._replace(name=otherwise if plan.layout.name == "balanced" else plan.layout.name)
     plain, ranks = replace(plan, layouts=((0, layout),)), layout.data_parallel_size
     count = min(last - first + 1, _MOST_STEPS, max(_MOST_ROWS // plan.steps.stages[-1][1], 1))
@@ -157,7 +114,8 @@ def _never_used(order: Order) -> int:
         weights = zip(core.weights, *(stage for _, stage in core.changes), strict=True)
         return sum(_never_used(o) if any(w) else o.total_samples for o, w in zip(core.orders, weights, strict=True))
     if isinstance(core, CorpusOrder):
-        return sum(core.sources[place].rows for place in core.listed if not core.table[:, place].any())
+        in_use = core.history.table.any(axis=0)
+        return sum(int(core.account.rows[place]) for place in core.listed if not in_use[place])
     used = core.epoch_start(1)
     if isinstance(cut.order, FittedOrder) and core.kind == "sequential":  # A shuffle drops another tail each time.
         used = min(used, max(length for _, length in cut.order.lengths))
