@@ -75,7 +75,9 @@ def _lines(report: Report) -> Iterator[str]:
             lines = table(titles, rows)
         else:
             name = f"Sample {one['index']}"
-            name += f" ({printable(one.get('shard', one['source']))} {one['source_index']})" if "source" in one else ""
+            if "source" in one:
+                places = dict.fromkeys((one["source"], one.get("shard", one["source"])))
+                name += f" ({printable(': '.join(places))} {one['source_index']})"
             lines = table(header, (row.values() for row in one["seen"]))
         if one.get("in_part") is False:
             yield f"{name} lies outside this part of the split."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 from collections.abc import Callable
@@ -9,8 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megasamplers._files import read_tree
-from megasamplers._values import flag, shown, whole
+from megasamplers._files import read_text, read_tree
+from megasamplers._values import MAX_BYTES, flag, shown, whole
 from megasamplers.config import build_sampler
 from megasamplers.config.lengths import read_lengths
 from megasamplers.config.overrides import with_overrides
@@ -20,7 +21,7 @@ from megasamplers.corpus.config import train_samples_in
 from megasamplers.corpus.exclusions import Exclusions
 from megasamplers.corpus.order import CorpusOrder
 from megasamplers.errors import SamplerConfigError
-from megasamplers.runs.checkpoint import is_checkpoint, read_checkpoint, states_in
+from megasamplers.runs.checkpoint import MAX_PICKLE, is_checkpoint, read_checkpoint, states_in
 from megasamplers.runs.folders import is_distributed, read_folder
 from megasamplers.runs.megatron import MegatronCheckpoint
 from megasamplers.runs.rebuild import Builder, builder_for, core_of
@@ -113,6 +114,16 @@ def _builder_from(settings: dict[str, Any]) -> Builder:
     return build
 
 
+def _large_state(path: str) -> Any:
+    """The state of many sources may be larger than any config, so as JSON it gets the room of a checkpoint."""
+    if not os.path.isfile(path) or os.path.getsize(path) <= MAX_BYTES:
+        return None
+    text = read_text(path, MAX_PICKLE)
+    with contextlib.suppress(ValueError, RecursionError):
+        return tree if states_in(tree := json.loads(text)) else None
+    return None
+
+
 def _read(path: str, key: str | None) -> _Contents:
     path = os.path.expanduser(path)
     if path.endswith((".metadata", ".distcp")) and is_distributed(Path(path).parent):
@@ -124,7 +135,7 @@ def _read(path: str, key: str | None) -> _Contents:
         tree, binary = held, True
     else:
         binary = is_checkpoint(path := str(held))
-        tree = read_checkpoint(path) if binary else read_tree(path)
+        tree = read_checkpoint(path) if binary else _large_state(path) or read_tree(path)
     found = states_in(tree)
     states = {name: state for name, state in found.items() if key is None or key in name}
     if any(found) and not states:

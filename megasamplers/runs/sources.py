@@ -87,7 +87,7 @@ class ShardStandIn:
     @cached_property
     def file(self) -> ShardFile:
         if self.configured is not None:
-            return self.configured.file if hasattr(self.configured, "ranges") else self.configured.extent[0].file
+            return self.configured.file if _is_contiguous(self.configured) else self.configured.extent[0].file
         name, content = shown(self.saved.name), self.saved.content
         if self.saved.option("packing") not in ("chunk", "best_fit"):
             raise NoFilesError(f"The source {name} was a dataset of the program's own, so its documents are unknown.")
@@ -112,12 +112,12 @@ class ShardStandIn:
         """As they are made in that epoch, which goes by how the shard was listed when that began."""
         order = self.setting.order
         if order is None or self.saved.option("packing") != "chunk":
-            return self._made(hasattr(self.configured, "ranges"))
+            return self._made(_is_contiguous(self.configured))
         lane = order.lane_of(self.place, epoch)
         return self._made(self.saved.data is None if lane is None else lane > 0)
 
     def _made(self, contiguous: bool) -> Any:
-        if self.configured is not None and hasattr(self.configured, "ranges") == contiguous:
+        if self.configured is not None and _is_contiguous(self.configured) == contiguous:
             return self.configured
         if contiguous not in self._rows:
             try:
@@ -173,12 +173,12 @@ class ShardStandIn:
     def span(self) -> tuple[int, int]:
         """The file's tokens that are in this part of the split."""
         rows: Any = self.rows()
-        return rows.span if hasattr(rows, "ranges") else (*map(rows.store.offset, rows.document_range),)
+        return rows.span if _is_contiguous(rows) else (*map(rows.store.offset, rows.document_range),)
 
     def pieces(self, row: int, epoch: int) -> Iterator[Piece]:
         """In the row's order. Each stretch of a row of fixed length ends with a token that is only a label."""
         rows: Any = self.rows(epoch)
-        if not hasattr(rows, "ranges"):
+        if not _is_contiguous(rows):
             for number, start, stop in rows.spans(row, epoch):
                 begin, is_joined = rows.store.offset(number), rows.store is not rows.extent[0]
                 name = f"{begin}:{rows.store.offset(number + 1)}" if is_joined else number
@@ -197,7 +197,7 @@ class ShardStandIn:
     def rows_near(self, start: int, stop: int, epoch: int) -> list[int]:
         """Every row that holds one of those tokens, and perhaps others with the same documents."""
         rows: Any = self.rows(epoch)
-        if hasattr(rows, "ranges"):
+        if _is_contiguous(rows):
             _check_search((stop - start) // rows.seq_length, "rows")
             return rows.rows_holding(start, stop, epoch)
         every = range(rows.store.documents)
@@ -231,6 +231,11 @@ def located(name: str, folder: str) -> str:
     """A relative path counts from the job's working directory, if that is known and still has the files."""
     there = os.path.join(folder, name)
     return there if any(os.path.isfile(_absolute(there) + suffix) for suffix in (".idx", "")) else name
+
+
+def _is_contiguous(rows: object) -> bool:
+    """The class itself would import torch."""
+    return hasattr(rows, "rows_holding")
 
 
 def _absolute(path: str) -> str:

@@ -101,6 +101,9 @@ def test_the_commands_show_the_rows_that_the_run_has(run, capsys):
         docs, first, state = [one for doc in SENTENCES for one in doc], RELEASED[run]["first"], RELEASED[run]["state"]
     Path("state.json").write_text(json.dumps(state))
     spans = ask("show", "--step", "1")["ranks"][0]["sources"][0][0]["documents"]
+    if run == "today":  # The file's table counts sentences, so whole documents go by their tokens, as in `exclude`.
+        edges = np.cumsum([0, *map(len, docs)])
+        docs = {f"{start}:{start + len(doc)}": doc for start, doc in zip(edges, docs, strict=False)}
     assert [token for span in spans for token in docs[span["document"]][span["start"] : span["stop"]]] == first
     (found,) = ask("locate", "--document", str(spans[0]["document"]))["documents"]
     assert (found["tokens"], found["seen"][0]["step"]) == (len(docs[spans[0]["document"]]), 1)
