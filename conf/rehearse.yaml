@@ -11,10 +11,13 @@ resume:
   bare_count: false         # true: keep only consumed_samples from the checkpoint, as NVIDIA's samplers do.
   weights: null             # For a corpus: other weights after the kill, such as {web: 0.1, code: 0.9}.
   data_path: null           # For a corpus: other sources after the kill, in any form that sampler.data_path takes.
+  sources: null             # The same in the form of sampler.sources.
+  exclude: null             # For a corpus: in place of sampler.exclude after the kill. It adds and removes shards.
 
 data:
   path: null                # A text file. null: the documentation that ships with CPython.
   synthetic: null           # In place of text: true for random bytes, or a SyntheticDataset spec or its file.
+  shards: null              # For a generated corpus: each source is a folder of this many, web/0, web/1 and so on.
   max_samples: 500          # The dataset is the start of the text, cut into at most this many samples.
                             # With a corpus, an epoch counts as at most this many rows.
   seq_length: 32            # Bytes in a sample, or tokens in a corpus's row.

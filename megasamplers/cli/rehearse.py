@@ -1,6 +1,6 @@
 """`megasamplers rehearse`: one run left alone, one killed and resumed on other ranks, and how they differ.
 
-settings -> scenario (corpus, or mix and sources) -> runs (launch -> rank -> trainer -> records) -> report
+settings -> scenario (corpus, or mix and sources) -> runs (launch -> rank -> trainer -> records) -> ledger, report
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ examples:
   megasamplers rehearse resume.bare_count=true  # Shows the repeats that a count alone leads to.
   megasamplers rehearse sampler=corpus sampler.packing=best_fit sampler.layout=balanced
   megasamplers rehearse sampler=corpus "sampler.data_path=0.7 web 0.3 code" "resume.weights={web: 0.2, code: 0.8}"
+  megasamplers rehearse sampler=corpus data.shards=3 "sampler.exclude={web/2: all}" "resume.exclude={web/0: all}"
 
 samplers: random (the default), shuffled, sequential, batch, random_batch, vision, blend, token_budget, corpus
 

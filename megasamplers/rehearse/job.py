@@ -15,3 +15,4 @@ class Job:
     bare_count: bool = False  # Whether to resume from consumed_samples alone.
     hold_after_step: int | None = None  # Where to wait for the kill, so that a fast run can't outrun it.
     directory: str = "."  # Where the corpus's relative paths begin.
+    before: Job | None = None  # What the same processes train first. Its last checkpoint is where this job begins.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import signal
 from multiprocessing.reduction import ForkingPickler
@@ -21,9 +22,9 @@ from megasamplers.rehearse.trainer import train
 def run_rank(job: Job, folder: Path, checkpoint: Path, rank: int, ranks: int, dataset: Any = None) -> None:
     """Joins the other ranks, trains, and records each step in `folder`. `dataset` stands in for the job's own."""
     os.chdir(job.directory)
-    dataset = open_dataset(job.corpus) if dataset is None else dataset
+    parts = [(part, open_dataset(part.corpus) if dataset is None else dataset) for part in (job.before, job) if part]
 
-    def record(batch: GlobalBatch, loss: float) -> None:
+    def record(dataset: Any, batch: GlobalBatch, loss: float) -> None:
         samples = [
             row
             for micro_batch, padding in zip(batch, batch.is_padding, strict=True)
@@ -39,6 +40,7 @@ def run_rank(job: Job, folder: Path, checkpoint: Path, rank: int, ranks: int, da
     ForkingPickler.register(torch.Tensor, lambda tensor: (torch.from_numpy, (tensor.numpy(),)))
     # The usual TCP store would listen on every interface.
     dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), ranks), rank=rank, world_size=ranks)
-    train(job, dataset, checkpoint, record)
-    dist.barrier()
+    for part, data in parts:
+        train(part, data, checkpoint, functools.partial(record, data))
+        dist.barrier()
     dist.destroy_process_group()

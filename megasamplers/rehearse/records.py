@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,10 +11,12 @@ from typing import Any, NamedTuple
 class Row(NamedTuple):
     """A sample of a corpus. It is read back as a plain tuple."""
 
-    source: str
-    number: int  # In that source.
+    shard: str
+    epoch: int  # Of that shard.
+    number: int  # In that shard.
     tokens: int
     digest: str  # Of the tokens, labels, masks and positions that reached the model.
+    ranges: Sequence[tuple[int, int]]  # Where its tokens lie, if that is known.
 
 
 class Step(NamedTuple):
@@ -41,7 +44,7 @@ def read_steps(folder: Path, ranks: int) -> list[Step]:
 
 
 def _hashable(sample: Any) -> Any:
-    return tuple(sample) if isinstance(sample, list) else sample
+    return tuple(map(_hashable, sample)) if isinstance(sample, list) else sample
 
 
 def _lines(folder: Path, rank: int) -> list[str]:

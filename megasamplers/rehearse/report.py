@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from megasamplers.rehearse.ledger import early_repeats
 from megasamplers.rehearse.records import Row, Step
 
 if TYPE_CHECKING:
-    from megasamplers.rehearse.scenario import Leg, Mix, Scenario
+    from megasamplers.rehearse.scenario import Leg, Scenario
 
 Weights = Mapping[str, torch.Tensor]
 
@@ -46,24 +47,6 @@ def tokens_beyond(run: Sequence[Step], other: Sequence[Step]) -> int:
     """The tokens in rows that reached the model more often in `run`. A row with one other token is another row."""
     mine, theirs = (Counter(Row(*sample) for step in steps for sample in step.samples) for steps in (run, other))
     return sum(row.tokens * uses for row, uses in (mine - theirs).items())
-
-
-def early_repeats(run: Sequence[Step], mix: Mix) -> int:
-    """Uses of a row that came before its source had given all the others as often. It needs no second run."""
-    uses: Counter[tuple[str, int]] = Counter()
-    reached: Counter[tuple[str, int]] = Counter()  # For a source and n, its rows that have been used at least n times.
-    early = 0
-    for step in run:
-        turns = []
-        for source, number, *_ in step.samples:
-            turns.append((source, uses[source, number]))
-            uses[source, number] += 1
-            reached[source, uses[source, number]] += 1
-        # Only now, because a step may hold the end of one epoch and the start of the next.
-        early += sum(
-            before > 0 and reached[source, before] < mix.rows[source] - mix.skipped[source] for source, before in turns
-        )
-    return early
 
 
 @dataclass(frozen=True)
@@ -100,6 +83,7 @@ class Report:
             "weight_difference": found.weight_difference,
             "tolerance": scenario.tolerance,
             "sampler": job.sampler["name"],
+            **({"edit": scenario.mix.edit} if scenario.mix else {}),
             "data": scenario.data,
             "samples": scenario.samples,
             "epochs": scenario.epochs,
@@ -155,7 +139,7 @@ class Report:
         if self.agree:
             return "The runs agree."
         if self.differences.within(self.scenario.tolerance):
-            return "The runs are the same, but a source repeated rows before it had given all the others."
+            return "The runs are the same, but a source repeated tokens before it had given all the others."
         if not self.differences.differing_steps:
             return "The runs differ: every step had the same samples, but the weights are not within the tolerance."
         if not resumed.job.bare_count or "micro_batch_size" not in killed.job.sampler:

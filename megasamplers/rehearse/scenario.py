@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,7 +18,8 @@ from megasamplers.loading.loader import ResumableLoader
 from megasamplers.orders.base import as_skipping
 from megasamplers.rehearse.corpus import read_corpus
 from megasamplers.rehearse.job import Job
-from megasamplers.rehearse.mix import corpus_job, describe_weights, edited, with_planned_edit
+from megasamplers.rehearse.ledger import Mix
+from megasamplers.rehearse.mix import corpus_job, edited, mix_of
 from megasamplers.rehearse.settings import Resume, Settings, Train
 from megasamplers.rehearse.sources import MarkedCorpus, open_dataset
 from megasamplers.sampling.plan import Plan
@@ -56,15 +56,6 @@ class Scenario:
     tolerance: float
     timeout: float
     mix: Mix | None
-
-
-@dataclass(frozen=True)
-class Mix:
-    """What a report needs to know of a corpus."""
-
-    rows: dict[str, int]  # In each source that the run ever has, by its name in the records.
-    skipped: Counter[str]  # The rows of each that the config leaves out.
-    edit: str | None  # The weights before and after the restart, if it changes anything.
 
 
 def plan_scenario(settings: Settings, folder: Path) -> Scenario:
@@ -108,28 +99,24 @@ def _planned(settings: Settings, data: str, job: Job) -> Scenario:
         raise too_short
     cut = as_skipping(plan.order)
     # Saved state refuses an edit while a skip is still to come.
-    last_skip = cut.after_cuts(cut.ranges[-1][0]) if cut.ranges and is_edited and not later.bare_count else 0
-    kill, every = _kill_and_interval(settings.train, steps, one_epoch // 2, plan.steps.count(last_skip))
+    past_skips = plan.steps.count(cut.after_cuts(cut.ranges[-1][0])) + 1 if cut.ranges and is_edited else 0
+    kill, every = _kill_and_interval(settings.train, steps, one_epoch // 2, past_skips)
 
-    position = {"consumed_samples": plan.steps.after((kill - 1) // every * every)}
+    saved_step = (kill - 1) // every * every
+    position = {"consumed_samples": plan.steps.after(saved_step)}
     with _explained(f"On resuming with {'the edited mix and ' * is_edited}resume.ranks={later_ranks}"):
         later_corpus = open_dataset(later.corpus) if is_edited else corpus
         later_loader = _loader(later_corpus, later.sampler, later_ranks)
         if later.bare_count:
             _loader(later_corpus, later.sampler | position, later_ranks)
-        else:
+        if is_edited or not later.bare_count:
             later_loader.load_state_dict(loader.state_dict() | position)
             later_loader.global_batches()
 
     job, later = (replace(each, steps=steps, checkpoint_every=every) for each in (job, later))
-    reference, mix = job, None
-    if is_corpus:
-        edit = None
-        if is_edited:  # A skip that begins at the restart keeps its weights, so the edit comes after it.
-            reference = with_planned_edit(job, later, cut.uncut(position["consumed_samples"]))
-            edit = f"from {describe_weights(corpus)} to {describe_weights(later_corpus)}"
-        rows = {key: n for each in (corpus, later_corpus) for key, n in zip(each.identities, each.sizes, strict=True)}
-        mix = Mix(rows, _skipped_rows(later_loader, corpus, later_corpus), edit)
+    # No config can plan an edit of shards, so the unbroken run hands its state to a loader with the edited one.
+    reference = replace(job, corpus=later.corpus, before=replace(job, steps=saved_step)) if is_edited else job
+    mix = mix_of(plan, control_of(later_loader.batch_sampler).plan, saved_step, is_edited) if is_corpus else None
     unbroken, killed = Leg("unbroken", ranks, reference), Leg("killed", ranks, replace(job, hold_after_step=kill))
     resumed = Leg("resumed", later_ranks, later)
     return Scenario(data, len(corpus), epochs, unbroken, killed, resumed, tolerance, timeout, mix)
@@ -143,23 +130,14 @@ def _kill_and_interval(train: Train, steps: int, middle: int, saved_at_least: in
     return kill, optional_whole("train.checkpoint_every", train.checkpoint_every, 1, kill - 1) or min(3, kill - 1)
 
 
-def _skipped_rows(resumed: ResumableLoader, *corpora: Any) -> Counter[str]:
-    cut: Any = as_skipping(resumed.batch_sampler.order)
-    keys = {name: key for each in corpora for name, key in zip(each.names, each.identities, strict=True)}
-    skipped: Counter[str] = Counter()
-    for start, stop in cut.ranges:
-        for source, rows in zip(cut.order.sources, cut.order.drawn(stop) - cut.order.drawn(start), strict=True):
-            skipped[keys[source.name]] += int(rows)
-    return skipped
-
-
 def _later_job(job: Job, resume: Resume) -> Job:
+    job = edited(job, resume)
     sampler = dict(job.sampler)
     if resume.micro_batch_size is not None:
         if "micro_batch_size" not in sampler:
             raise SamplerConfigError(f"resume.micro_batch_size is set, but {sampler['name']} has none. Remove it.")
         sampler["micro_batch_size"] = whole("resume.micro_batch_size", resume.micro_batch_size, 1)
-    return replace(edited(job, resume), sampler=sampler, bare_count=resume.bare_count)
+    return replace(job, sampler=sampler, bare_count=resume.bare_count)
 
 
 def _not_negative(name: str, value: float) -> float:

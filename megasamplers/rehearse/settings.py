@@ -30,12 +30,15 @@ class Resume:
     bare_count: bool = MISSING
     weights: Any = None
     data_path: str | None = None
+    sources: Any = None
+    exclude: Any = None
 
 
 @dataclass
 class Data:
     path: str | None = None
     synthetic: str | None = None
+    shards: int | None = None
     max_samples: int = MISSING
     seq_length: int = MISSING
 
