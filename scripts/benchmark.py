@@ -46,6 +46,7 @@ TARGETS = {
 SCRIPTS = {
     "loader": "--quick",
     "corpus": "--quick",
+    "shards": "--quick",
     "packing": "--quick",
     "batch_by_size": "--samples 10000",
     "dispatch": "--megabytes 0.016 --rounds 2 --repeats 1",

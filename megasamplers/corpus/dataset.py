@@ -244,7 +244,9 @@ class Corpus(Dataset[Any]):
     def get_in_epoch(self, index: int, epoch: int) -> Any:
         """Row `index` as it is in that epoch of its shard."""
         row = self.shards.get_in_epoch(index, epoch)
-        return {**row, "dataset_id": self.source_of(index)[0]} if isinstance(row, Mapping) else row
+        if not isinstance(row, (dict, Mapping)):  # The first is quicker to ask about.
+            return row
+        return {**row, "dataset_id": bisect_right(self.cumulative_sizes, index.__index__() % self.cumulative_sizes[-1])}
 
     def row_sizes(self, indices: np.ndarray, epochs: np.ndarray) -> np.ndarray:
         """For each row, the sum of its documents' lengths, and the sum of their squares."""

@@ -44,6 +44,8 @@ class Exclusions:
 
 
 def without(file: ShardFile, items: list[Any], token: int) -> ShardFile:
+    if not items:
+        return file
     documents = [item for item in items if isinstance(item, int)]
     if documents and not file.documents:
         raise SamplerConfigError(

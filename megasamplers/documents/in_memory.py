@@ -124,17 +124,12 @@ class SequenceStore(Store):
         return np.append(0, blocks.sum(axis=1, dtype=np.int64).cumsum())
 
     def read(self, pieces: list[Piece]) -> Text:
-        parts = [text_in(self, number, self.record(number), start, stop) for number, start, stop, _ in pieces]
-        tokens = np.concatenate([part.tokens for part in parts], dtype=np.int64, casting="unsafe")
-        if all(part.weights is None for part in parts):
-            return Text(tokens, tokens, None)
-        targets = np.concatenate([part.targets for part in parts], dtype=np.int64, casting="unsafe")
-        weights = [np.ones(len(part.tokens)) if part.weights is None else part.weights for part in parts]
-        return Text(tokens, targets, np.concatenate(weights, dtype=np.float32))
+        return _joined([text_in(self, number, self.record(number), start, stop) for number, start, stop, _ in pieces])
 
-    def parts(self, spans: list[Span]) -> list[tuple[Text, list[int]]]:
+    def parts(self, spans: list[Span]) -> tuple[Text, list[int]]:
         places = [(self, document, self.record(document), start, stop) for document, start, stop in spans]
-        return [(text_in(*place), inner_lengths(*place)) for place in places]
+        text = _joined([text_in(*place) for place in places])
+        return text, [length for place in places for length in inner_lengths(*place)]
 
     def samples(self, firsts: list[int], lengths: int, tokens: int) -> Iterator[np.ndarray]:
         yield from (self._lengths[first : first + lengths] for first in firsts)
@@ -144,3 +139,12 @@ class SequenceStore(Store):
                 part = self.record(document)["input_ids"][:left]
                 yield part
                 document, left = document + 1, left - len(part)
+
+
+def _joined(parts: list[Text]) -> Text:
+    tokens = np.concatenate([part.tokens for part in parts], dtype=np.int64, casting="unsafe")
+    if all(part.weights is None for part in parts):
+        return Text(tokens, tokens, None)
+    targets = np.concatenate([part.targets for part in parts], dtype=np.int64, casting="unsafe")
+    weights = [np.ones(len(part.tokens)) if part.weights is None else part.weights for part in parts]
+    return Text(tokens, targets, np.concatenate(weights, dtype=np.float32))

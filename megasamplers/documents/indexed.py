@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -92,25 +92,24 @@ class IndexedStore(Store):
     def record(self, document: int) -> Mapping[str, Any]:
         return {"input_ids": self.file.stored(self.extents([(document, document + 1)]))}
 
-    def parts(self, spans: list[Span]) -> list[tuple[Text, list[int]]]:
+    def parts(self, spans: list[Span]) -> tuple[Text, list[int]]:
         return self.parts_within([(document, document + 1) for document, _, _ in spans], spans)
 
-    def parts_within(self, groups: Ranges, spans: list[Span]) -> list[tuple[Text, list[int]]]:
+    def parts_within(self, groups: Ranges, spans: list[Span]) -> tuple[Text, list[int]]:
         """The same, where each span counts from the start of a range of documents."""
         extents = zip(self.extents(groups), spans, strict=True)
         tokens, weights = self.file.read([(begin + start, begin + stop) for (begin, _), (_, start, stop) in extents])
-        return [
-            (Text(tokens[low:high], tokens[low:high], None if weights is None else weights[low:high]), [high - low])
-            for low, high in pairwise(accumulate((stop - start for _, start, stop in spans), initial=0))
-        ]
+        return Text(tokens, tokens, weights), [stop - start for _, start, stop in spans]
 
     def extents(self, groups: Ranges) -> Ranges:
         """The tokens of each range of documents."""
         edges = self.file.edges_of([document for group in groups for document in group])
-        extents, lengths = list(zip(edges[::2], edges[1::2], strict=True)), iter(self.file.lengths(groups).tolist())
+        extents, at = list(zip(edges[::2], edges[1::2], strict=True)), 0
+        sums = list(accumulate(self.file.lengths(groups).tolist(), initial=0))
         for (first, stop), (begin, end) in zip(groups, extents, strict=True):
-            if begin > end or end - begin != sum(islice(lengths, stop - first)):
+            if begin > end or end - begin != sums[at + stop - first] - sums[at]:
                 raise self.damaged(f"the length and the offsets of document {first} disagree")
+            at += stop - first
         return extents
 
     def samples(self, firsts: list[int], lengths: int, tokens: int) -> Iterator[np.ndarray]:

@@ -62,7 +62,7 @@ class JoinedStore(Store):
     def record(self, document: int) -> Mapping[str, Any]:
         return {"input_ids": self._sequences.file.stored(self._sequences.extents([self._group(document)]))}
 
-    def parts(self, spans: list[Span]) -> list[tuple[Text, list[int]]]:
+    def parts(self, spans: list[Span]) -> tuple[Text, list[int]]:
         return self._sequences.parts_within([self._group(document) for document, _, _ in spans], spans)
 
     def _group(self, document: int) -> tuple[int, int]:

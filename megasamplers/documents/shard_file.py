@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import hashlib
 from bisect import bisect_right
@@ -110,14 +111,15 @@ class ShardFile:
         return self.edges_of([whole(f"a document of {self.name}", document, 0, self.documents)])[0]
 
     def edges_of(self, documents: Sequence[int]) -> list[int]:
-        """`edge` of each, in one call to the storage."""
+        """`edge` of each, in one call to the storage. Neighbours share a read."""
         edges = {0: 0, self.documents: self.tokens}
-        if inner := [document for document in {*documents} if document not in edges]:
-            at, unit = self._starts
-            starts = self._table("<i8", at, [(document, document + 1) for document in inner]).tolist()
-            if any(start % unit or not 0 <= start <= self.tokens * unit for start in starts):
+        if wanted := {*documents} - edges.keys():
+            inner, (at, unit) = sorted(wanted), self._starts
+            runs = [n for n in inner if n - 1 not in wanted], [n + 1 for n in inner if n + 1 not in wanted]
+            starts, inside = np.divmod(self._table("<i8", at, [*zip(*runs, strict=True)]), unit)
+            edges.update(zip(inner, found := starts.tolist(), strict=True))
+            if inside.any() or min(found) < 0 or max(found) > self.tokens:
                 raise self.damaged("an offset lies outside the tokens, or inside one")
-            edges.update(zip(inner, [start // unit for start in starts], strict=True))
         return [edges[document] for document in documents]
 
     @property
@@ -172,7 +174,8 @@ class ShardFile:
 
 
 def _digest(tokens: np.ndarray) -> str:
-    with np.errstate(invalid="ignore"):  # Megatron allows floats, and a damaged header may claim them.
-        values = tokens.astype("<i8")
-    repeated = len(values) > 0 and not np.count_nonzero(values != values[0])
-    return "=" * repeated + hashlib.sha256(values.data).hexdigest()[:12]
+    # Megatron allows floats, and a damaged header may claim them.
+    with np.errstate(invalid="ignore") if tokens.dtype.kind == "f" else contextlib.nullcontext():
+        values = tokens.astype("<i8").tobytes()
+    repeated = len(values) > 0 and values == values[:8] * len(tokens)
+    return "=" * repeated + hashlib.sha256(values).hexdigest()[:12]

@@ -12,7 +12,7 @@ import hashlib
 import os
 import stat
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from megasamplers.errors import SamplerConfigError
@@ -54,7 +54,7 @@ def _below(folder: str, above: tuple[str, ...]) -> list[str]:
         with os.scandir(folder) as listing:
             entries = [(entry.path, entry.is_dir()) for entry in listing if not entry.name.startswith(".")]
     except OSError as error:
-        raise _unreadable(folder, error) from None
+        raise _failed(folder, error) from None
     return [file for path, inner in entries for file in (_below(path, (*above, real)) if inner else [path])]
 
 
@@ -67,21 +67,19 @@ class File:
         self.path, self.size, self.ends = path, size, ends
         self.stamp = stamp  # Its inode and dates when `ends` was last found to hold.
 
-    def read(self, ranges: Iterable[tuple[int, int]]) -> bytes:
+    def read(self, ranges: Sequence[tuple[int, int]]) -> bytes:
         """The bytes in those half-open ranges, end to end."""
         try:
             descriptor = _recently_opened(self)
-            data = b"".join([descriptor.read(start, stop) for start, stop in ranges])
+            data = descriptor.read_all(ranges)
             status = os.fstat(descriptor.number)  # Afterwards, so that a write during the read is noticed.
             if _stamp(status) != self.stamp:
                 # A new date proves nothing: people touch files to save them from a clean-up, and copy them to nodes.
                 if status.st_size != self.size or _digest(*descriptor.ends(self.size)) != self.ends:
                     raise EOFError
                 self.stamp = _settled_stamp(status)
-        except EOFError:
-            raise _changed(self.path) from None
-        except OSError as error:
-            raise _unreadable(self.path, error) from None
+        except (EOFError, OSError) as error:
+            raise _failed(self.path, error) from None
         return data
 
     def as_json(self) -> list[str | int | None]:
@@ -95,12 +93,18 @@ class Glimpse(NamedTuple):
     file: File
     first: bytes
     last: bytes
+    descriptor: _Descriptor  # Open for as long as the glimpse is kept, which is only while a shard is opened.
 
     def read(self, start: int, stop: int) -> bytes:
         skipped = self.file.size - len(self.last)
         if stop <= len(self.first):
             return self.first[start:stop]
-        return self.last[start - skipped : stop - skipped] if start >= skipped else self.file.read([(start, stop)])
+        if start >= skipped:
+            return self.last[start - skipped : stop - skipped]
+        try:
+            return self.descriptor.read(start, stop)
+        except (EOFError, OSError) as error:
+            raise _failed(self.file.path, error) from None
 
 
 def glimpse(path: str) -> Glimpse:
@@ -110,11 +114,9 @@ def glimpse(path: str) -> Glimpse:
         if not stat.S_ISREG(status.st_mode):
             raise SamplerConfigError(f"{path} is a folder, a pipe or a device. Give a file of tokens.")
         first, last = descriptor.ends(status.st_size)
-    except EOFError:
-        raise _changed(path) from None
-    except OSError as error:
-        raise _unreadable(path, error) from None
-    return Glimpse(File(path, status.st_size, _digest(first, last), _settled_stamp(status)), first, last)
+    except (EOFError, OSError) as error:
+        raise _failed(path, error) from None
+    return Glimpse(File(path, status.st_size, _digest(first, last), _settled_stamp(status)), first, last, descriptor)
 
 
 class _Descriptor:
@@ -138,6 +140,14 @@ class _Descriptor:
                 raise EOFError
             data += more
         return data
+
+    def read_all(self, ranges: Sequence[tuple[int, int]]) -> bytes:
+        """A packed row has hundreds of ranges, and a call of `read` for each would cost as much as the reading."""
+        pread, number, parts = os.pread, self.number, []
+        for start, stop in ranges:
+            part = pread(number, stop - start, start)
+            parts.append(part if len(part) == stop - start else self.read(start, stop))
+        return b"".join(parts)
 
     def ends(self, size: int) -> tuple[bytes, bytes]:
         first = self.read(0, min(size, _FIRST))
@@ -165,11 +175,9 @@ def _digest(first: bytes, last: bytes) -> str:
     return hashlib.sha256(first + last).hexdigest()[:12]
 
 
-def _changed(path: str) -> SamplerConfigError:
-    return SamplerConfigError(f"{path} has changed since it was first read. Restore it, and resume.")
-
-
-def _unreadable(path: str, error: OSError) -> SamplerConfigError:
+def _failed(path: str, error: EOFError | OSError) -> SamplerConfigError:
+    if isinstance(error, EOFError):
+        return SamplerConfigError(f"{path} has changed since it was first read. Restore it, and resume.")
     return SamplerConfigError(
         f"Can't read {path}: {error.strerror}.\nCheck that it is there, and that you may read it."
     )

@@ -53,8 +53,8 @@ class Store(abc.ABC):
         """A document's `input_ids`, and whatever else it has, as they are stored."""
 
     @abc.abstractmethod
-    def parts(self, spans: list[Span]) -> list[tuple[Text, list[int]]]:
-        """Each span's text, and the lengths of the documents in it: several if it was packed before."""
+    def parts(self, spans: list[Span]) -> tuple[Text, list[int]]:
+        """The spans as `read` joins them, and their documents' lengths: several for one that was packed before."""
 
     @abc.abstractmethod
     def samples(self, firsts: list[int], lengths: int, tokens: int) -> Iterable[np.ndarray]:

@@ -51,6 +51,30 @@ class BestFit:
         return self._totals[np.searchsorted(self._finished, rows, "right") - 1]
 
 
+def rows_needed(sizes: list[int], counts: list[int], capacity: int) -> int:
+    """`BestFit.rows`, several times sooner: it only counts the rows that have each amount of room."""
+    spaces, rows_with, opened = [capacity], {capacity: sum(counts)}, 0
+    for size, left in zip(sizes, counts, strict=True):
+        while left:
+            space = spaces[best := bisect_left(spaces, size)]
+            each = space // size if space // size < left else left
+            rows, there = left // each, rows_with[space]
+            if rows < there:
+                rows_with[space] = there - rows
+            else:
+                rows = there
+                del rows_with[space], spaces[best]
+            if space == capacity:
+                opened += rows
+            left, space = left - rows * each, space - each * size
+            if space in rows_with:
+                rows_with[space] += rows
+            else:
+                rows_with[space] = rows
+                insort(spaces, space)
+    return opened
+
+
 def _place(sizes: list[int], counts: list[int], capacity: int) -> list[list[int]]:
     """Each placement as: parent, first row among the parent's, rows, size, each, tokens, squares, rows taken."""
     placements: list[list[int]] = []

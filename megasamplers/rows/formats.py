@@ -22,20 +22,22 @@ class Row(NamedTuple):
 
     @property
     def positions(self) -> np.ndarray:
-        return np.arange(len(self.tokens)) - np.repeat(_edges(self.padded_lengths)[:-1], self.padded_lengths)
+        counting = np.arange(max(self.padded_lengths))
+        return np.concatenate([counting[:length] for length in self.padded_lengths])
 
 
 def megatron_row(row: Row) -> dict[str, Any]:
     # A label with no loss is still looked up, so it has to be a token: the row's own, and never the next document's.
     weights = np.append(row.weights[1:], np.float32(0))
-    same_document = np.append(row.positions[1:] > 0, False)
+    labels, edges = np.append(row.targets[1:], 0), _edges(row.padded_lengths)
+    labels[edges[1:] - 1] = row.tokens[edges[1:] - 1]
     arrays = {
         "tokens": row.tokens,
-        "labels": np.where(same_document, np.roll(row.targets, -1), row.tokens),
+        "labels": labels,
         "loss_mask": weights,
         "position_ids": row.positions,
         "cu_seqlens": _edges(row.lengths),
-        "cu_seqlens_padded": _edges(row.padded_lengths),
+        "cu_seqlens_padded": edges,
     }
     return _tensors(arrays) | {"max_seqlen": max(row.padded_lengths)}
 

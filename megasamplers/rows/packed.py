@@ -14,16 +14,18 @@ from torch.utils.data import Dataset
 from megasamplers import kernels
 from megasamplers._values import checked_index, choice, flag, whole
 from megasamplers.documents.in_memory import store_of
+from megasamplers.documents.indexed import IndexedStore
 from megasamplers.documents.sentences import joined
 from megasamplers.documents.store import Store
 from megasamplers.errors import SamplerConfigError
 from megasamplers.kernels import twin
 from megasamplers.orders.base import digest
 from megasamplers.orders.keyed import derive_one
-from megasamplers.rows.best_fit import BestFit
+from megasamplers.rows.best_fit import BestFit, rows_needed
 from megasamplers.rows.formats import FORMATS, Row, collate_packed
 
 _PIECE = 2**16  # Lengths looked at together: few enough for the temporaries to stay in the processor's cache.
+_LARGE = 2**20  # Documents from which on the tables are made at once, so that forked workers share them.
 
 
 class PackedDataset(Dataset[dict[str, Any]]):
@@ -123,11 +125,25 @@ class PackedDataset(Dataset[dict[str, Any]]):
 
         # The documents from the largest size down, and where each size begins among them. Those of size 0 come last.
         self._sizes = np.flatnonzero(counts[1:])[::-1] + 1
-        self._begins, self._sorted = np.concatenate([[0], np.cumsum(counts[self._sizes])]), np.empty(stop - first, "u4")
-        places = np.cumsum(counts[::-1])[::-1] - counts
-        for start, _, kept in self._lengths():
-            kernels.place_by_key(self._size_of(kept), places, self._sorted, start - first)
-        self._fit = BestFit(self._sizes.tolist(), counts[self._sizes].tolist(), len(counts) - 1)
+        self._begins = np.concatenate([[0], np.cumsum(counts[self._sizes])])
+        self._made: tuple[BestFit, np.ndarray] | None = None
+        can_wait = isinstance(store, IndexedStore) and stop - first < _LARGE  # Of thousands of files, many may be idle.
+        self._packed_rows = rows_needed(*self._histogram()) if can_wait else self._tables()[0].rows
+
+    def _histogram(self) -> tuple[list[int], list[int], int]:
+        return self._sizes.tolist(), np.diff(self._begins).tolist(), self._room // self.multiple
+
+    def _tables(self) -> tuple[BestFit, np.ndarray]:
+        """The rows' slots, and the document in each before an epoch shuffles them."""
+        if self._made is None:
+            (first, stop), places = self.document_range, np.full(self._room // self.multiple + 1, self._begins[-1])
+            table, places[self._sizes] = np.empty(stop - first, "u4"), self._begins[:-1]
+            for start, _, kept in self._lengths():
+                kernels.place_by_key(self._size_of(kept), places, table, start - first)
+            if places[0] != len(table) or not np.array_equal(places[self._sizes], self._begins[1:]):
+                raise self.store.damaged("its lengths have changed since they were first read")
+            self._made = BestFit(*self._histogram()), table
+        return self._made
 
     def _lengths(self) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """In pieces: the first document's number, the lengths, and how much of each shares a row with others."""
@@ -162,7 +178,7 @@ class PackedDataset(Dataset[dict[str, Any]]):
         self._own_rows = int(self._split_begins[-1])
 
     def __len__(self) -> int:
-        return self._own_rows + self._fit.rows
+        return self._own_rows + self._packed_rows
 
     def __getitem__(self, index: int | None) -> dict[str, Any]:
         """Megatron pads a batch with the index None, which gives a row with no loss."""
@@ -178,19 +194,17 @@ class PackedDataset(Dataset[dict[str, Any]]):
     def _row(self, index: int, epoch: int) -> Row:
         spans = self.spans(index, epoch)
         sizes = [stop - start + (start - stop) % self.multiple for _, start, stop in spans]
-        tokens, weights = np.full(sum(sizes), self.pad_token, np.int64), np.zeros(sum(sizes), np.float32)
-        targets, lengths, at = tokens.copy(), list[int](), 0
-        for (text, inner), size in zip(self.store.parts(spans), sizes, strict=True):
-            here = slice(at, at + len(text.tokens))
-            tokens[here], targets[here] = text.tokens, text.targets
-            weights[here] = 1 if text.weights is None else text.weights
-            lengths += inner
-            at += size
+        (tokens, targets, weights), lengths = self.store.parts(spans)
+        weights = np.ones(len(tokens), np.float32) if weights is None else weights
+        if sum(sizes) > len(tokens):
+            real = np.array([stop - start for _, start, stop in spans])
+            ends = np.repeat(real.cumsum(), sizes - real)
+            tokens, targets = np.insert(tokens, ends, self.pad_token), np.insert(targets, ends, self.pad_token)
+            weights = np.insert(weights, ends, 0)
         if self.multiple > 1 and len(lengths) > len(spans):
             raise self._no_room_for_padding()
         padded = lengths if self.multiple == 1 else sizes
-        for begin in accumulate(padded[:-1], initial=0):
-            weights[begin] = 0
+        weights[list(accumulate(padded[:-1], initial=0))] = 0
         if tokens[tokens.argmin()] < 0:  # Padding in the data, for which the embedding has no place.
             padding = tokens < 0
             tokens[padding] = targets[padding] = weights[padding] = 0
@@ -210,11 +224,11 @@ class PackedDataset(Dataset[dict[str, Any]]):
             which = bisect_right(self._split_begins, row) - 1
             start = (row - int(self._split_begins[which])) * self._room
             return [(int(self._split[which]), start, start + self._room)]
-        places = []
-        for size, slots in self._fit.slots_of(row - self._own_rows):
+        places, (fit, table) = [], self._tables()
+        for size, slots in fit.slots_of(row - self._own_rows):
             begin, count, key = self._equals(bisect_right(self._begins, slots.start) - 1, size, epoch)
             places.append(begin + kernels.feistel(np.arange(slots.start - begin, slots.stop - begin), count, key))
-        documents = np.sort(self._sorted[np.concatenate(places)]) + np.int64(self.document_range[0])
+        documents = np.sort(table[np.concatenate(places)]) + np.int64(self.document_range[0])
         lengths = self.store.lengths_of(documents).astype(np.int64)
         kept = self._kept(lengths)
         stops = lengths if self.oversized == "split" else kept
@@ -234,15 +248,16 @@ class PackedDataset(Dataset[dict[str, Any]]):
         if not (size := int(self._size_of(self._kept(lengths))[0])):
             return []
         begin, count, key = self._equals(int(np.argmax(self._sizes == size)), size, epoch)
-        place = np.searchsorted(self._sorted[begin : begin + count], np.array([document - first], np.uint32))
-        last = self._own_rows + self._fit.row_of(begin + int(twin.feistel(place, count, key, inverse=True)[0]))
+        fit, table = self._tables()
+        place = np.searchsorted(table[begin : begin + count], np.array([document - first], np.uint32))
+        last = self._own_rows + fit.row_of(begin + int(twin.feistel(place, count, key, inverse=True)[0]))
         which = int(np.searchsorted(self._split, document))
         own = range(*self._split_begins[which : which + 2]) if lengths[0] > self._room and self._own_rows else ()
         return [*own, last]
 
     def row_sizes(self, indices: np.ndarray, epochs: np.ndarray) -> np.ndarray:
         """For each row, the sum of its documents' padded lengths, and the sum of their squares."""
-        sizes = self._fit.totals(np.maximum(indices - self._own_rows, 0)) * [self.multiple, self.multiple**2]
+        sizes = self._tables()[0].totals(np.maximum(indices - self._own_rows, 0)) * [self.multiple, self.multiple**2]
         sizes[indices < self._own_rows] = self._room, self._room**2
         return sizes
 

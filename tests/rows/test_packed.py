@@ -7,6 +7,7 @@ import torch
 import megasamplers as ms
 from tests.support.corpora import documents
 from tests.support.processes import run_ranks
+from tests.support.shards import write_shard
 
 
 def best_fit_decreasing(lengths, room):
@@ -21,12 +22,13 @@ def best_fit_decreasing(lengths, room):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_rows_are_as_few_as_the_oracles_and_hold_each_token_once(seed):
+def test_rows_are_as_few_as_the_oracles_and_hold_each_token_once(seed, tmp_path):
     random = np.random.default_rng(seed)
     max_length, multiple = int(random.integers(4, 60)), int(random.choice([1, 1, 2, 4]))
     oversized, room = ("split", "truncate", "skip")[seed % 3], max_length // multiple * multiple
     docs = documents(int(random.integers(3, 150)), seed, longest=int(random.choice([5, 40, 130])), shortest=0)
-    rows = ms.PackedDataset(docs, max_length, oversized=oversized, multiple=multiple, document_range=(2, len(docs)))
+    given = write_shard(tmp_path / "a", docs) if seed % 2 else docs  # A file's rows are counted before they are made.
+    rows = ms.PackedDataset(given, max_length, oversized=oversized, multiple=multiple, document_range=(2, len(docs)))
     pieces = [
         (n, start, min(start + room, len(doc)))
         for n, doc in enumerate(docs)
