@@ -43,8 +43,8 @@ def read_record(saved: Any) -> Record:
         record = Record(**{field.name: {"held_out": "", **saved}[field.name] for field in fields(Record)})
         micro_batch_size, ranks = (whole("validation_layout", size, 1) for size in record.validation_layout)
         counts = whole("unknown_steps", record.unknown_steps), whole("spare_rows", record.spare_rows)
-        job = str(record.folder), bool(record.corpus), str(record.held_out)
-        return Record(record.state, [micro_batch_size, ranks], *counts, *job)
+        folder, corpus = str(record.folder), bool(record.corpus)
+        return Record(record.state, [micro_batch_size, ranks], *counts, folder, corpus, str(record.held_out))
     except (KeyError, TypeError, ValueError) as error:
         raise StateMismatchError(
             f"What the checkpoint holds of megasamplers is damaged or foreign: {error!r}."

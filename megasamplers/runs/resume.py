@@ -102,7 +102,7 @@ def _edited_mix(run: Run, count: int, changes: dict[str, Any]) -> Report:
     if mix := None if weights is None else _mix_with(weights, run, old):
         bare = mix.order()
     reached, known = cut.reached(count), old.account.shards
-    needs_state = getattr(sampler, "needs_state", False) if run.has_config else run.has_shards
+    needs_state = bool(control_of(sampler).plan.needs_state) if run.has_config else run.has_shards
     if needs_state and not run.has_config:
         warnings.warn(
             "State alone doesn't show if shards have come or gone since. Give the config, and the state with --state.",

@@ -50,7 +50,10 @@ class Life:
         return number if self.as_prefixes else self.shards[number].source
 
     def edit(self):
-        pick, action = self.random.choice, self.random.choice(["add", "remove", "back", "move", "convert", "weights", "list"])
+        pick, action = (
+            self.random.choice,
+            self.random.choice(["add", "remove", "back", "move", "convert", "weights", "list"]),
+        )
         shard = self.shards[pick(self.listed())]
         has_company = sum(other.source == shard.source for other in self.shards.values()) > 1
         if action == "add":
