@@ -35,7 +35,7 @@ class Nvidia(Ordering):
     def resized(self, total_samples: int) -> Nvidia:
         return replace(self, total=total_samples)
 
-    def adjusted(self, settings: Settings, ranks: int, count: int) -> Settings:
+    def adjusted(self, settings: Settings, ranks: int, count: int, past: Plan | None) -> Settings:
         if settings.skips and settings.epoch_end != "full":
             raise SamplerConfigError("skip_steps and skip_samples need whole steps. Set drop_last=True.")
         round_ = (settings.micro_batch_size or 1) * ranks

@@ -198,6 +198,7 @@ def bridge_job(config: Any, iteration: int, consumed_samples: int, data_parallel
         "drop_last": get(train, "num_epochs") is None and get(data, "drop_last") is not False,
         "create_attention_mask_in_dataloader": get(data, "create_attention_mask"),
         "dataloader_inter_document_masking": get(data, "inter_document_masking"),
+        "data_cache_path": get(data, "path_to_cache"),
         "data_parallel_size": data_parallel_size,
         "consumed_train_samples": consumed_samples,
         "iteration": iteration,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -12,12 +12,15 @@ from typing import Any
 import numpy as np
 
 from megasamplers._values import shown, whole
-from megasamplers.corpus.records import Content, Shard, Source, label_of, packed, unpacked
-from megasamplers.corpus.standing import REMOVED, Edit, Standing
+from megasamplers.corpus.cuts import Cuts
+from megasamplers.corpus.lanes import MEGATRON
+from megasamplers.corpus.longer_rows import restarting
+from megasamplers.corpus.records import Content, Shard, Source, Takeover, label_of, packed, unpacked
+from megasamplers.corpus.standing import COUNTS, REMOVED, Edit, Standing
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders.keyed import derive
 
-_SAVED = ("source", "longest_lane", "given", "left", "lane", "since")
+_SAVED = (*COUNTS, "since")
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +38,7 @@ class Account:
     listed_shards: tuple[int, ...]  # Today's, in the order in which indices count through them.
     edits: tuple[Edit, ...]
     standing: Standing  # After the last of them.
+    takeover: Takeover | None = None
 
     @classmethod
     def of(cls, seed: int, today: Sequence[Source]) -> Account:
@@ -67,10 +71,35 @@ class Account:
         }
         now |= dict(zip(listed_shards, homes, strict=True))
         moves = [[shard, *home] for shard, home in sorted(now.items()) if home != was[shard]]
-        touched = {home[0] for move in moves for home in (was[move[0]], move[1:]) if home[1] != REMOVED}
-        edit = Edit([[source, turns[source] if source < len(turns) else 0] for source in sorted(touched)], moves)
-        edits, standing = ((*self.edits, edit), before.after(edit)) if moves else (self.edits, before)
-        return Account(self.seed, (*sources,), (*shards,), (*listed,), (*listed_shards,), edits, standing)
+        # What Megatron has begun is cut anew at any length, because its rows aren't ours.
+        sized = np.stack([before.rows, before.length * (before.lane != MEGATRON)], axis=1).tolist()
+        resized = [n for n in listed_shards if sized[n] != [shards[n].rows, shards[n].length]]
+        moved = (home for shard in {*(move[0] for move in moves), *resized} for home in (was[shard], now[shard]))
+        touched = sorted({source for source, longest_lane in moved if longest_lane != REMOVED})
+        at = [[source, turns[source] if source < len(turns) else 0] for source in touched]
+
+        def edit(restarts: Container[int] = ()) -> Edit:
+            again = {shard for shard, (source, lane) in now.items() if source in restarts and lane != REMOVED}
+            sizes = [[n, shards[n].rows, shards[n].length, int(n in again)] for n in sorted({*resized, *again})]
+            return Edit(at, moves, sizes, [])
+
+        lists = (*sources,), (*shards,), (*listed,), (*listed_shards,)
+        if not at:
+            return Account(self.seed, *lists, self.edits, before, self.takeover)
+        account = Account(self.seed, *lists, (*self.edits, latest := edit()), before.after(latest), self.takeover)
+        if min(resized, default=len(self.shards)) < len(self.shards):
+            moved_only = before.after(latest._replace(sizes=[]))
+            if restarts := restarting(moved_only, account.cuts, dict(zip(listed, today, strict=True))):
+                return replace(account, edits=(*self.edits, latest := edit(restarts)), standing=before.after(latest))
+        return account
+
+    def taken_over(self, takeover: Takeover, given: Sequence[int], turns: Sequence[int]) -> Account:
+        """For a new account: Megatron has had that many rows of each shard, and each source counts those turns."""
+        edit = self.edits[0]._replace(
+            turns=[[*pair] for pair in enumerate(turns)], taken=[[*pair] for pair in enumerate(given)]
+        )
+        standing = _blank(self.seed, self.shards, len(self.sources)).after(edit)
+        return replace(self, edits=(edit,), standing=standing, takeover=takeover)
 
     @cached_property
     def by_index(self) -> np.ndarray:
@@ -98,43 +127,59 @@ class Account:
     @cached_property
     def unseen_turns(self) -> np.ndarray:
         """For each source, its turns less the rows that today's shards have given: others gave them, or had them."""
-        return self.standing.since - self.standing.by_source(self.standing.given)
+        return self.standing.since - self.standing.by_source(self.standing.in_rows)
 
-    def deal(self, sources: np.ndarray, turns: np.ndarray) -> Sequence[np.ndarray]:
-        """For each turn of a source: the shard, how many rows that has given before, and its lane."""
-        if (turns >= self.standing.since[sources]).all():
-            return self.standing.deal(sources, turns)
-        found, waiting = np.empty((3, len(turns)), np.int64), np.ones(len(turns), bool)
-        for standing in self._standings():
-            if (these := waiting & (turns >= standing.since[sources])).any():
-                found[:, these], waiting[these] = standing.deal(sources[these], turns[these]), False
-        return list(found)
+    def deal(self, sources: np.ndarray, turns: np.ndarray) -> Iterator[tuple[Cuts, np.ndarray, np.ndarray, np.ndarray]]:
+        """For each standing that some of these turns fall under: its cuts, which turns, their shards and counts."""
+        waiting = np.arange(len(turns))
+        for cuts in self.history():
+            under = turns[waiting] >= cuts.standing.since[sources[waiting]]
+            if len(these := waiting[under]):
+                yield cuts, these, *cuts.standing.deal(sources[these], turns[these])
+            if not len(waiting := waiting[~under]):
+                return
 
-    def given(self, turns: np.ndarray) -> np.ndarray:
-        """How many rows each shard has given when the sources have had those turns."""
-        return next(one for one in self._standings() if (turns >= one.since).all()).at(turns).given
+    def at(self, turns: np.ndarray) -> Standing:
+        """When the sources have had those turns."""
+        return next(cuts.standing for cuts in self.history() if (turns >= cuts.standing.since).all()).at(turns)
 
-    def standing_for(self, shard: int, count: int) -> Standing | None:
-        """The one under which the shard gives a row after `count` others, if it ever does."""
-        standing = next(standing for standing in self._standings() if standing.given[shard] <= count)
-        return None if standing.longest_lane[shard] == REMOVED else standing
+    def stints(self, shard: int) -> Iterator[tuple[Cuts, range]]:
+        """From the latest back, each standing under which a shard gives rows, and their counts."""
+        stop = 2**62
+        for cuts in self.history():
+            start = int(cuts.standing.given[shard])
+            if start < stop and cuts.standing.longest_lane[shard] not in (REMOVED, MEGATRON):
+                yield cuts, range(start, stop)
+            if not (stop := start):
+                return
 
-    def _standings(self) -> Iterator[Standing]:
-        """From the latest back."""
-        yield self.standing
+    def history(self) -> Iterator[Cuts]:
+        """Each standing with its cuts, from the latest back."""
+        yield self.cuts
         yield from reversed(self._replayed)
 
     @cached_property
-    def _replayed(self) -> list[Standing]:
-        blank = Standing.blank(self.standing.rows, self.standing.keys, len(self.sources))
+    def cuts(self) -> Cuts:
+        return Cuts(self.standing, self._shuffle_keys)
+
+    @cached_property
+    def _shuffle_keys(self) -> np.ndarray:
+        labels = [0 if shard.identity is None else label_of(shard.identity) for shard in self.shards]
+        return derive(self.seed, np.array(labels, np.uint64))
+
+    @cached_property
+    def _replayed(self) -> list[Cuts]:
+        blank = Standing.blank(self.standing.keys, self.standing.inputs, len(self.sources))
         # A copy, so that none keeps the tables that it has dealt by.
-        return list(accumulate(self.edits[:-1], lambda before, edit: replace(before).after(edit), initial=blank))
+        standings = accumulate(self.edits[:-1], lambda before, edit: replace(before).after(edit), initial=blank)
+        return [Cuts(standing, self._shuffle_keys) for standing in standings]
 
     @cached_property
     def text(self) -> str:
         """As state holds it: by columns, which pack well."""
-        fields = {"sources": self.sources, "shards": list(zip(*self.shards, strict=True)), "listed": self.listed}
-        fields |= {"listed_shards": self.listed_shards, "edits": self.edits}
+        fields: dict[str, Any] = {"sources": self.sources, "shards": list(zip(*self.shards, strict=True))}
+        fields |= {"listed_shards": self.listed_shards, "edits": self.edits, "takeover": self.takeover}
+        fields |= {"listed": self.listed, "cuts": self.standing.cuts}
         fields |= {name: getattr(self.standing, name).tolist() for name in _SAVED}
         return packed(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())
 
@@ -145,19 +190,21 @@ class Account:
             fields = json.loads(data)
             shards = tuple(_shard(*row) for row in zip(*fields["shards"], strict=True))
             sources, edits = tuple(map(str, fields["sources"])), tuple(Edit(*edit) for edit in fields["edits"])
-            arrays = {name: np.array(fields[name], np.int64) for name in _SAVED}
-            standing = replace(_blank(seed, shards, len(sources)), **arrays)
+            fields |= {"rows": [shard.rows for shard in shards], "length": [shard.length for shard in shards]}
+            arrays: dict[str, Any] = {name: np.array(fields[name], np.int64) for name in (*_SAVED, "rows", "length")}
+            standing = replace(_blank(seed, shards, len(sources)), **arrays, cuts=fields["cuts"])
+            takeover = fields["takeover"] and Takeover(*fields["takeover"])
             listed = _places("listed", fields["listed"], len(sources))
             listed_shards = _places("listed_shards", fields["listed_shards"], len(shards))
         except (KeyError, ValueError, OverflowError, RecursionError) as error:
             raise SamplerConfigError(f"its table of shards can't be read: {shown(error)}") from None
-        return cls(seed, sources, shards, listed, listed_shards, edits, standing)
+        return cls(seed, sources, shards, listed, listed_shards, edits, standing, takeover)
 
 
 def _blank(seed: int, shards: Sequence[Shard], sources: int, earlier: Standing | None = None) -> Standing:
     labels = [label_of("{} {} {}".format(*shard.content)) if shard.content else 0 for shard in shards]
-    rows = np.array([shard.rows for shard in shards], np.int64)
-    return Standing.blank(rows, derive(seed, np.array(labels, np.uint64)), sources, earlier)
+    inputs = np.array([shard.inputs for shard in shards], np.int64)
+    return Standing.blank(derive(seed, np.array(labels, np.uint64)), inputs, sources, earlier)
 
 
 def _shard(name: str, rows: int, data: Any, options: Any, content: Any, span: Any) -> Shard:

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from megasamplers._values import flag, number, optional_whole, shown, whole
+from megasamplers._values import choice, flag, number, optional_whole, shown, whole
 from megasamplers.corpus.caps import Caps
 from megasamplers.corpus.edits import MixSettings, by_size
+from megasamplers.corpus.longer_rows import CHOICES
+from megasamplers.corpus.records import Source
 from megasamplers.corpus.sampler import CorpusSampler, HeldOutSampler
 from megasamplers.corpus.weights import names_in_stages, stages_in
 from megasamplers.errors import SamplerConfigError
@@ -76,6 +78,7 @@ class _Keys(NamedTuple):
     train_samples: Any = None
     train_tokens: Any = None
     row_length: Any = None
+    longer_rows: Any = None
 
 
 def corpus_sampler(
@@ -87,7 +90,7 @@ def corpus_sampler(
     keys = keys._replace(row_length=optional_whole("seq_length", keys.row_length, 1))
     if part_named(part or corpus.part or "train") == "train":
         mix_of, unedited = functools.partial(_mix, seed, keys), flag("unedited", unedited)
-        return CorpusSampler(corpus, mix_of, keys.row_length, unedited, micro_batch_size=micro_batch_size, **extras)
+        return CorpusSampler(corpus, mix_of, unedited, micro_batch_size=micro_batch_size, **extras)
     # One config serves all parts, and what it says about the course of the run is for training alone.
     options = {key: value for key, value in extras.items() if key in _HELD_OUT_KEYS}
     if size := checked_size("global_batch_size", options.get("global_batch_size")):
@@ -117,13 +120,24 @@ def _mix(seed: int, keys: _Keys, corpus: Corpus) -> MixSettings:
     train_samples = train_samples_in(keys.train_samples, keys.train_tokens, keys.row_length)
     later = _stages(corpus, keys) if keys.stages else _changes(corpus, keys.changes, train_samples)
     caps, exponent = _caps(corpus, keys.max_epochs, train_samples), None if 0 in later else exponent
+    tokens = None if keys.train_tokens is None else tokens_in("train_tokens", keys.train_tokens)
+    sources, stages = _with_longer_rows(corpus, keys.longer_rows), {0: first} | later
     return MixSettings(
-        seed, corpus.listing, {0: first} | later, caps, bool(keys.stages), exponent, corpus.released_fingerprint
+        seed, sources, stages, caps, bool(keys.stages), exponent, corpus.released_fingerprint, keys.row_length, tokens
     )
 
 
+def _with_longer_rows(corpus: Corpus, given: Any) -> list[Source]:
+    sources = corpus.listing
+    for name, value in given.items() if isinstance(given, Mapping) else [(None, "raise" if given is None else given)]:
+        value = choice("longer_rows" if name is None else f"longer_rows[{name}]", value, CHOICES)
+        for place in range(len(sources)) if name is None else corpus.places_of(name, "longer_rows"):
+            sources[place] = sources[place]._replace(longer_rows=value)
+    return sources
+
+
 def _stages(corpus: Corpus, keys: _Keys) -> dict[int, np.ndarray]:
-    """By the number of trained rows that each waits for."""
+    """By the number of trained tokens that each waits for."""
     if keys.changes:
         raise SamplerConfigError(
             "stages and changes both set later weights, in tokens and in rows. Keep one of the two."
@@ -132,7 +146,8 @@ def _stages(corpus: Corpus, keys: _Keys) -> dict[int, np.ndarray]:
     later = {tokens_in("a count in stages", n): corpus.weights_from(w, f"stages[{n}]", others=0) for n, w in given}
     if len(later) != len(given):
         raise SamplerConfigError("stages names one count of tokens twice. Give each count one set of weights.")
-    return {whole("the rows before a stage", -(-tokens // length)): later[tokens] for tokens in sorted(later)}
+    whole("the rows before a stage", -(-max(later) // length))
+    return later
 
 
 def _changes(corpus: Corpus, changes: Any, train_samples: int | None) -> dict[int, np.ndarray]:

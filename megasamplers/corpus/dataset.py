@@ -18,11 +18,13 @@ from megasamplers.corpus.building import build, entries_of
 from megasamplers.corpus.data_path import part_named
 from megasamplers.corpus.lanes import LANE_TOKENS
 from megasamplers.corpus.records import Shard, Source
-from megasamplers.corpus.shards import Shards, other_rows
+from megasamplers.corpus.shards import Shards
 from megasamplers.corpus.weights import Weigher, names_in_stages
 from megasamplers.datasets.identity import check_epochs_are_kept
 from megasamplers.datasets.padded import without_loss
+from megasamplers.datasets.seeded import fetching
 from megasamplers.documents.indexed import IndexedStore
+from megasamplers.documents.shard_file import ShardFile
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders.blended import MAX_SOURCES
 from megasamplers.rows.contiguous import ContiguousRows
@@ -49,6 +51,8 @@ class Corpus(Dataset[Any]):
     >>> sorted(next(iter(build_dataloader(corpus, {"name": "corpus", "micro_batch_size": 6}))))
     ['a', 'b', 'c', 'x', 'x', 'x']
     """
+
+    megatron_cache = ""  # Today's --data-cache-path, for a run that stock Megatron began.
 
     def __init__(self, sources: Mapping[str, Any], weights: Mapping[str, float] | None = None) -> None:
         self._set_sources(sources, None, {}, [])
@@ -185,9 +189,15 @@ class Corpus(Dataset[Any]):
         return any(isinstance(source, Shards) and source.datasets for source in self.sources.values())
 
     def released_fingerprint(self, shard: int) -> Any:
-        """The `data` that a shard of contiguous rows would have as a prefix, if it could be one."""
-        rows = self.shards.datasets[shard]
+        """The `data` that a shard would have as a prefix, if it could be one."""
+        if not isinstance(rows := self.shards.datasets[shard], ContiguousRows):
+            return self.shards.records[shard].data
         return IndexedStore(rows.file).fingerprint if rows.document_range else None
+
+    def file_of(self, shard: int) -> ShardFile:
+        """For a shard that is one."""
+        rows = self.shards.datasets[shard]
+        return rows.file if isinstance(rows, ContiguousRows) else rows.extent[0].file
 
     def use_rows_as_saved(self, saved: Sequence[Shard]) -> bool:
         """Gives each shard the rows that it had in the release that began the run. Says whether any has changed."""
@@ -209,14 +219,6 @@ class Corpus(Dataset[Any]):
         self.weights = weights
         vars(self).pop("fingerprint", None)
         return True
-
-    def use_other_rows(self, regrouped: Mapping[int, tuple[int, Shard]]) -> None:
-        """Up to the given epoch, each of these shards has the rows of the other way to list it: as a prefix, or not."""
-        shards = self.shards
-        if {n: epoch for n, (epoch, _) in regrouped.items()} != {n: epoch for n, (epoch, _) in shards.earlier.items()}:
-            earlier = {n: (epoch, other_rows(shards.datasets[n], saved)) for n, (epoch, saved) in regrouped.items()}
-            self.shards = Shards(shards.datasets, shards.names, earlier)
-            vars(self.shards)["records"] = shards.records
 
     @property
     def is_weighted(self) -> bool:
@@ -242,11 +244,17 @@ class Corpus(Dataset[Any]):
         return without_loss(self.get_in_epoch(0, 0))
 
     def get_in_epoch(self, index: int, epoch: int) -> Any:
-        """Row `index` as it is in that epoch of its shard."""
-        row = self.shards.get_in_epoch(index, epoch)
+        """Row `index` as it is in that epoch of its shard, at the corpus's own length."""
+        rows = self.cumulative_sizes[-1]
+        # After a change of length, the sampler numbers other rows beyond these, and the loader says how to make them.
+        if (fetch := fetching.get()) and fetch.recipes and index in fetch.recipes:
+            stream, ranges = fetch.recipes[index]
+            row, index = self.shards.rows_of(stream).row_from(ranges, epoch), self.shards.starts[stream.shard]
+        else:
+            row = self.shards.get_in_epoch(index, epoch)
         if not isinstance(row, (dict, Mapping)):  # The first is quicker to ask about.
             return row
-        return {**row, "dataset_id": bisect_right(self.cumulative_sizes, index.__index__() % self.cumulative_sizes[-1])}
+        return {**row, "dataset_id": bisect_right(self.cumulative_sizes, index.__index__() % rows)}
 
     def row_sizes(self, indices: np.ndarray, epochs: np.ndarray) -> np.ndarray:
         """For each row, the sum of its documents' lengths, and the sum of their squares."""

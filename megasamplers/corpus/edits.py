@@ -18,6 +18,7 @@ import numpy as np
 from megasamplers._values import MAX_SAMPLES
 from megasamplers.corpus.account import Account
 from megasamplers.corpus.caps import Caps
+from megasamplers.corpus.clock import Clock
 from megasamplers.corpus.matching import matched
 from megasamplers.corpus.mixes import Mixes, Stage, decoded, encoded, normalised
 from megasamplers.corpus.order import CorpusOrder
@@ -33,6 +34,7 @@ class Course(NamedTuple):
     """Turns what a trainer counts into positions in the mix, where skipped rows count too."""
 
     steps: Steps
+    trained: int  # Samples, so far.
     after_samples: Callable[[int], int]
     skips: Sequence[tuple[int, int]] = ()
     saved_skips: Sequence[tuple[int, int]] = ()
@@ -49,9 +51,11 @@ class MixSettings:
     sources: Sequence[Source]
     stages: Stages
     caps: Caps | None
-    stages_follow_steps: bool = False  # Whether they count trained samples, and wait for a step to begin.
+    stages_follow_steps: bool = False  # Whether they count trained tokens, and wait for a step to begin.
     size_exponent: float | None = None  # If the first weights are the sources' sizes to this power.
     data_of: Callable[[int], Any] = lambda shard: None  # For `matched`.
+    row_length: int | None = None
+    train_tokens: int | None = None  # If that set the length of the run in `caps`.
 
     def order(self, saved: CorpusOrder | None = None, position: int = 0, course: Course | None = None) -> CorpusOrder:
         """The order that has the past of `saved` up to `position`."""
@@ -63,17 +67,22 @@ class MixSettings:
         else:
             account = Account.of(self.seed, self.sources)
         sources, listed, stages = account.sources, list(account.listed), dict(sorted(self.stages.items()))
+        clock = (saved.clock if saved else Clock()).continued(course.trained if course else position, self.row_length)
+        if self.stages_follow_steps:
+            stages = {clock.ceil(tokens): row for tokens, row in stages.items()}
         if self.stages_follow_steps and course:
             stages = {course.after_samples(course.steps.ceil(samples)): row for samples, row in stages.items()}
         wanted = {start: normalised(_spread(row, listed, len(sources))) for start, row in stages.items()}
         caps = self.caps and self.caps.spread(account, in_use=np.any(list(wanted.values()), axis=0))
+        if caps and self.train_tokens:
+            caps = caps._replace(train_samples=clock.floor(self.train_tokens))
         if caps and course:  # Skipped rows count as given.
             caps = caps._replace(train_samples=course.after_samples(caps.train_samples))
         configured: dict[str, Any] = {"first": encoded(wanted[0]), "caps": caps and caps.summary()}
         configured["stages"] = [[start, _digest(weights)] for start, weights in wanted.items()]
         if not saved:
             stages = caps.applied(wanted, np.zeros(len(sources), np.int64)) if caps else wanted
-            return _order(account, stages, {}, configured, False)
+            return CorpusOrder(account, _mixes(stages, {}), clock, configured, False)
 
         said = saved.said
         if self.size_exponent and _was_by_size(saved, self.size_exponent):  # Then they follow the data, with no edit.
@@ -113,7 +122,8 @@ class MixSettings:
             del future[position]
             by_hand.pop(position, None)
         changed = {*listed} != {*saved.listed} or len(account.edits) > len(saved.account.edits)
-        return _order(account, past | future, by_hand, configured, saved.sources_changed or (position > 0 and changed))
+        changed = saved.sources_changed or (position > 0 and changed)
+        return CorpusOrder(account, _mixes(past | future, by_hand), clock, configured, changed)
 
 
 def _capped(wanted: Stages, caps: Caps | None, given: np.ndarray, before: Stages, start: int) -> Stages:
@@ -167,14 +177,11 @@ def _is_edited(said: list[Any], stages: list[Any], reweights: list[tuple[int, in
 def reweighted(order: CorpusOrder, now: int, position: int, step: int, weights: np.ndarray) -> CorpusOrder:
     """`order` with these weights of today's sources from that step, which begins at `position`, to the next change."""
     stage = Stage(position, normalised(_spread(weights, order.listed, len(order.sources))), step)
-    return CorpusOrder(
-        order.account, order.history.with_stage(stage, min(now, position)), order.said, order.sources_changed
-    )
+    return order.with_mixes(order.history.with_stage(stage, min(now, position)))
 
 
-def _order(account: Account, stages: Stages, by_hand: dict[int, int], said: Any, changed: bool) -> CorpusOrder:
-    history = Mixes([Stage(start, stages[start], by_hand.get(start, 0)) for start in sorted(stages)])
-    return CorpusOrder(account, history, said, changed)
+def _mixes(stages: Stages, by_hand: dict[int, int]) -> Mixes:
+    return Mixes([Stage(start, stages[start], by_hand.get(start, 0)) for start in sorted(stages)])
 
 
 def _with_rows(account: Account) -> list[int]:
@@ -192,9 +199,15 @@ def _only_listed(weights: np.ndarray, listed: list[int], wanted: Stages, start: 
 def _refuse_return(saved: CorpusOrder, position: int) -> None:
     """To where the run had shards that it has no more, or hadn't some that it has."""
     remedy = "can't go back there.\nLoad the state that was saved at that position."
+    if position < saved.first_position:
+        raise StateMismatchError(
+            f"Position {position} is from before the run was taken over from Megatron, so it {remedy}"
+        )
     if len(edited := np.flatnonzero(saved.drawn(position) < saved.account.standing.since)):
         name = saved.sources[edited[0]]
-        raise StateMismatchError(f"After position {position} the shards of {name} were edited, so the run {remedy}")
+        raise StateMismatchError(
+            f"After position {position} the shards of {name} were edited or cut anew, so the run {remedy}"
+        )
     from_here = saved.history.table[bisect_right(saved.history.starts, position) - 1 :].any(axis=0)
     if gone := {*np.flatnonzero(from_here).tolist()} - {*_with_rows(saved.account)}:
         name = saved.sources[min(gone)]

@@ -15,6 +15,7 @@ from megasamplers.corpus.account import Account
 from megasamplers.corpus.records import Shard, Source
 from megasamplers.errors import StateMismatchError
 
+_OF_THE_LENGTH: tuple[str, ...] = ("seq_length", "max_length", "histogram", "joined")  # Options that change with it.
 _REMEDY = "Put new documents in a file of their own, and name unwanted ones in exclude"
 
 
@@ -67,7 +68,7 @@ class _Known:
         """The place of each shard that goes on, by its number today."""
         places: dict[int, int] = {}
         taken: set[int] = set()
-        choices = [[n for n in self._same_data(shard) if _same_rows(self._shards[n], shard)] for shard in listing]
+        choices = [self._choices(shard) for shard in listing]
         # Copies of one file can only be told apart by name, so those that have kept their name choose first.
         for needs_name in (True, False):
             for number, shard in enumerate(listing):
@@ -78,9 +79,16 @@ class _Known:
                         break
         return places
 
+    def _choices(self, shard: Shard) -> list[int]:
+        """The same tokens may be known twice, once with rows that were never given. That must not hide the other."""
+        alike = self._same_data(shard)
+        fitting = [n for n in alike if _goes_on(self._shards[n], shard)]
+        read = [n for n in alike if self._given[n] and not self._shards[n].is_apart_from(shard)] if alike[1:] else []
+        return sorted(fitting, key=lambda n: n not in read) if not read or {*read} & {*fitting} else []
+
     @functools.cached_property
     def _given(self) -> np.ndarray:
-        return self._account.given(self._turns)
+        return self._account.at(self._turns).given
 
     @functools.cached_property
     def _by_path(self) -> dict[Hashable, list[int]]:
@@ -101,7 +109,8 @@ class _Known:
         """Raises if a new shard holds tokens that an earlier one has given."""
         if same_data := self._same_data(new):
             overlapping = [n for n in same_data if not self._shards[n].is_apart_from(new)]
-            is_copy = any(_same_rows(self._shards[n], new) for n in overlapping)  # The sampler refuses that.
+            # The sampler refuses a copy.
+            is_copy = any(n in still_listed and _same_rows(self._shards[n], new) for n in overlapping)
             if not is_copy and (place := self._first_read(overlapping)) is not None:
                 how = f"has its rows made in another way: {_differences(self._shards[place], new)}"
                 raise self._refusal(new, how, place, "Restore the setting")
@@ -119,7 +128,7 @@ class _Known:
                 raise self._refusal(new, how, place, f"List {name} as it was. {_REMEDY}")
 
     def _refusal(self, new: Shard, how: str, place: int, remedy: str) -> StateMismatchError:
-        given, rows = int(self._given[place]), self._shards[place].rows
+        given, rows = int(self._account.at(self._turns).in_rows[place]), self._shards[place].rows
         return StateMismatchError(
             f"The shard {new.name} {how}.\nGoing on would repeat the tokens of up to {min(given, rows):,} of its "
             f"{rows:,} rows. {remedy}. With strict=False it goes on regardless."
@@ -127,19 +136,29 @@ class _Known:
 
 
 def _same_rows(one: Shard, other: Shard) -> bool:
-    if (one.rows, one.options) == (other.rows, other.options):
-        return one.span == other.span or not (one.span and other.span)
-    if one.rows != other.rows or not (one.span and one.span == other.span and None in (one.data, other.data)):
-        return False
-    return one.options | {"split": 0} == other.options | {"split": 0}  # Another format may have no documents to count.
+    return (one.rows, one.length) == (other.rows, other.length) and _goes_on(one, other)
+
+
+def _goes_on(one: Shard, other: Shard) -> bool:
+    """Whether their rows are made from the same tokens in the same way, but perhaps at another length."""
+    if (one.rows, one.options, one.span) == (other.rows, other.options, other.span):
+        return True
+    if (one.span and other.span and one.span != other.span) or not (one.option("packing") and other.option("packing")):
+        return (one.rows, one.options) == (other.rows, other.options) and not (one.span and other.span)
+    ignored = _OF_THE_LENGTH if one.length != other.length else ()
+    if one.span and other.span and None in (one.data, other.data):
+        ignored += ("split",)  # Another format may have no documents to count.
+    same_size = one.rows == other.rows or one.length != other.length or one.inputs > 0  # Megatron's may have epochs.
+    return same_size and one.options | dict.fromkeys(ignored) == other.options | dict.fromkeys(ignored)
 
 
 def _merged(earlier: Shard, today: Shard) -> Shard:
-    """All that is known of it, under today's name."""
+    """All that is known of it, with today's name and rows."""
     if earlier == today:
         return earlier
-    rows = earlier if today.data is None else today
-    return rows._replace(name=today.name, content=today.content or earlier.content, span=today.span or earlier.span)
+    if today.data is None and earlier.data is not None:
+        today = today._replace(data=earlier.data, options=earlier.options | {"seq_length": today.length})
+    return today._replace(content=today.content or earlier.content, span=today.span or earlier.span)
 
 
 def _differences(earlier: Shard, today: Shard) -> str:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -15,15 +15,16 @@ from typing import Any
 import numpy as np
 
 from megasamplers._values import flag, listed, pairs, shown, whole
-from megasamplers.corpus import lanes
 from megasamplers.corpus.account import Account
+from megasamplers.corpus.clock import Clock
+from megasamplers.corpus.cuts import Cuts
+from megasamplers.corpus.indices import Indices
 from megasamplers.corpus.mixes import Mixes, decoded
-from megasamplers.corpus.records import Shard, Source, label_of, packed, unpacked
+from megasamplers.corpus.records import Recipe, Shard, Source, packed, unpacked
+from megasamplers.corpus.standing import Standing
 from megasamplers.errors import SamplerConfigError
-from megasamplers.orders.base import Order, groups, mismatch, require_same
-from megasamplers.orders.keyed import derive, derive_one
+from megasamplers.orders.base import Order, mismatch, require_same
 from megasamplers.orders.saved import rebuildable
-from megasamplers.orders.shuffled import ShuffledOrder
 
 _VERSION_2 = ("seed", "sources", "listed", "starts", "weights", "by_hand", "configured", "sources_changed")
 
@@ -35,14 +36,18 @@ class CorpusOrder(Order):
     """
 
     kind, state_version = "corpus", 3
-    arguments = ("seed", "shards", "mixes", "configured", "sources_changed")
+    arguments = ("seed", "shards", "mixes", "configured", "sources_changed", "seq_lengths")
 
-    def __init__(self, account: Account, history: Mixes, said: Any, sources_changed: bool) -> None:
+    def __init__(self, account: Account, history: Mixes, clock: Clock, said: Any, sources_changed: bool) -> None:
         self.account, self.history, self.said, self.sources_changed = account, history, said, sources_changed
         self.seed, self.sources, self.listed = account.seed, account.sources, account.listed
+        self.clock, self.seq_lengths = clock, clock.lengths
         today = int(account.ends[len(account.listed_shards) - 1]) if account.listed_shards else 0
         self.total_samples = whole("the rows in the corpus", today, 1)
-        self._shuffles: dict[int, ShuffledOrder] = {}
+        self.first_position = account.takeover.position if account.takeover else 0  # Megatron chose those before.
+
+    def with_mixes(self, history: Mixes) -> CorpusOrder:
+        return CorpusOrder(self.account, history, self.clock, self.said, self.sources_changed)
 
     @property
     def shards(self) -> str:
@@ -53,6 +58,10 @@ class CorpusOrder(Order):
         return self.history.text
 
     @cached_property
+    def indices(self) -> Indices:
+        return Indices(self.account)
+
+    @cached_property
     def configured(self) -> str:
         return packed(json.dumps(self.said, sort_keys=True).encode())
 
@@ -60,57 +69,54 @@ class CorpusOrder(Order):
         """How many rows each of `sources` gives before `position`."""
         return self.history.covering(position).counts(position)
 
+    def standing_at(self, position: int) -> Standing:
+        """How the shards stood there. What Megatron took counts as taken all at once, at the takeover."""
+        return self.account.at(self.drawn(position if position >= self.first_position else 0))
+
     def given(self, position: int) -> np.ndarray:
-        """The same for each of the account's shards."""
-        return self.account.given(self.drawn(position))
+        """The same as `drawn` for each of the account's shards."""
+        return self.standing_at(position).given
 
-    def shard_of(self, index: int) -> tuple[int, int]:
-        """An index's place in the account's shards, and its row there."""
-        shard = int(self.account.by_index[np.searchsorted(self.account.ends, index, "right")])
-        return shard, index - int(self.account.first_index[shard])
+    @property
+    def needs_loader(self) -> str:
+        """Why indices and epochs aren't enough to say what its rows are, if they aren't."""
+        if self.account.takeover:
+            return "Megatron began this run"
+        return "The run's seq_length has changed" if self.account.standing.earlier_tokens.any() else ""
 
-    def lane_of(self, shard: int, epoch: int) -> int | None:
-        """0 if the shard has a dataset's own rows in that epoch, and not contiguous ones. None if it has none."""
-        count = epoch * self.account.shards[shard].rows
-        standing = self.account.standing_for(shard, count) if count < 2**62 else None
-        return int(standing.lanes(np.array([shard]), np.array([count]))[0]) if standing else None
+    def recipes(self, indices: Sequence[int], tables: Mapping[int, str] | None = None) -> dict[int, Recipe]:
+        """For those of the indices that stand for a row of one of today's shards that its dataset doesn't have."""
+        found = self.indices.recipes([index for index in indices if index >= self.indices.first_special], tables or {})
+        return {index: one for index, one in found.items() if one.stream.shard < len(self.account.listed_shards)}
 
-    def _deal(self, positions: np.ndarray) -> Sequence[np.ndarray]:
-        return self.account.deal(*self.history.covering(int(positions.min())).deal(positions))
-
-    def _shuffle(self, shard: int) -> ShuffledOrder:
-        if shard not in self._shuffles:
-            own = self.account.shards[shard]
-            self._shuffles[shard] = ShuffledOrder(own.rows, derive_one(self.seed, label_of(str(own.identity))))
-        return self._shuffles[shard]
+    def _deal(self, positions: np.ndarray) -> Iterator[tuple[Cuts, np.ndarray, np.ndarray, np.ndarray]]:
+        if (first := int(positions.min())) < self.first_position:
+            raise SamplerConfigError(
+                f"Position {first} is from before the takeover at {self.first_position}, so Megatron chose its row."
+            )
+        return self.account.deal(*self.history.covering(first).deal(positions))
 
     def indices_at(self, positions: np.ndarray) -> np.ndarray:
-        shards, rows, lane = self._deal(positions)
-        if len(own := np.flatnonzero(lane == 0)):
-            for shard, places in groups(shards[own]):
-                rows[own[places]] = self._shuffle(shard).indices_at(rows[own[places]])
-        if len(cut := np.flatnonzero(lane)):
-            sizes, keys = self.account.standing.rows[shards[cut]], self.account.standing.keys[shards[cut]]
-            epochs, turns = np.divmod(rows[cut], sizes)
-            rows[cut] = lanes.rows_at(turns, sizes, lane[cut], derive(keys, epochs))
-        return rows + self.account.first_index[shards]
+        indices = np.empty_like(positions)
+        for cuts, these, shards, counts in self._deal(positions):
+            indices[these] = self.indices.of(cuts, shards, counts)
+        return indices
 
     def sample_epochs(self, positions: np.ndarray) -> np.ndarray:
-        shards, counts, _ = self._deal(positions)
-        return counts // self.account.standing.rows[shards]
+        epochs = np.empty_like(positions)
+        for cuts, these, shards, counts in self._deal(positions):
+            epochs[these] = cuts.standing.epochs(shards, counts)[0]
+        return epochs
 
     def position_of(self, index: int, epoch: int) -> int | None:
-        (shard, row), now = self.shard_of(index), self.account.standing
-        if (lane := self.lane_of(shard, epoch)) is None:
+        found = self.indices.count_of(index, epoch)
+        return None if found is None else self.position_of_count(*found)
+
+    def position_of_count(self, shard: int, count: int) -> int | None:
+        """Where a shard gives a row after `count` others, if it ever does."""
+        if not (now := next((cuts.standing for cuts, counts in self.account.stints(shard) if count in counts), None)):
             return None
-        if lane:
-            turn = lanes.turns_of(np.array([row]), now.rows[[shard]], np.array([lane]), derive(now.keys[shard], epoch))
-            count = epoch * int(now.rows[shard]) + int(turn[0])
-        else:
-            count = self._shuffle(shard).position_of(row, epoch)
-        if not (standing := self.account.standing_for(shard, count)):
-            return None
-        return self.history.covering(0).position_of(int(standing.source[shard]), standing.turn_of(shard, count))
+        return self.history.covering(0).position_of(int(now.source[shard]), now.turn_of(shard, count))
 
     def mixes_alike(self, saved: Order, start: int, stop: int) -> bool:
         if not isinstance(saved, type(self)):
@@ -145,8 +151,8 @@ def _before(history: Mixes, position: int) -> tuple[tuple[int, ...], np.ndarray]
 
 
 def _is_same(was: Shard, now: Shard) -> bool:
-    """A shard may have come to be known in both ways."""
-    return was.rows == now.rows and was.content in (None, now.content) and was.data in (None, now.data)
+    """A shard may have come to be known in both ways, and an edit holds its earlier rows."""
+    return was.content in (None, now.content) and was.data in (None, now.data)
 
 
 @rebuildable(CorpusOrder.kind)
@@ -157,17 +163,20 @@ def _from_state(saved: dict[str, Any]) -> CorpusOrder:
     if "sources" in saved:
         return CorpusOrder(*_from_version_2(seed, saved), saved["configured"], changed)
     account, said = Account.read(seed, saved["shards"]), unpacked("configured", saved["configured"])
-    return CorpusOrder(account, Mixes.read(saved["mixes"], len(account.sources)), json.loads(said), changed)
+    mixes, clock = Mixes.read(saved["mixes"], len(account.sources)), Clock.read(saved["seq_lengths"])
+    return CorpusOrder(account, mixes, clock, json.loads(said), changed)
 
 
-def _from_version_2(seed: int, saved: dict[str, Any]) -> tuple[Account, Mixes]:
+def _from_version_2(seed: int, saved: dict[str, Any]) -> tuple[Account, Mixes, Clock]:
     """Each source was one shard, with a dataset's own rows."""
     shards = [_shard(fields) for fields in listed("sources", saved["sources"])]
     places = tuple(whole("a place in listed", n, 0, len(shards) - 1) for n in listed("listed", saved["listed"]))
     account = Account.of(seed, [Source(shard.name, [shard]) for shard in shards])
     starts, by_hand = listed("starts", saved["starts"]), dict(pairs("by_hand", saved["by_hand"]))
     table, steps = decoded(saved["weights"], len(starts), len(shards)), [by_hand.get(start, 0) for start in starts]
-    return replace(account, listed=places, listed_shards=places), Mixes.checked(starts, table, steps)
+    mixes, account = Mixes.checked(starts, table, steps), replace(account, listed=places, listed_shards=places)
+    lengths = {shards[place].length for place in np.flatnonzero(table.any(axis=0)).tolist()}
+    return account, mixes, Clock().continued(0, max(lengths) if len(lengths) == 1 and lengths != {1} else None)
 
 
 def _shard(fields: Any) -> Shard:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from megasamplers._values import shown
 from megasamplers.errors import SamplerConfigError
+from megasamplers.megatron_data import tables
 
 _CANONICAL = json.JSONEncoder(sort_keys=True)
 _MOST_BYTES = 2**30  # That a table may grow to when it is unpacked.
@@ -41,6 +42,17 @@ class Shard(NamedTuple):
     def option(self, name: str) -> Any:
         return self.options.get(name) if isinstance(self.options, dict) else None
 
+    @property
+    def length(self) -> int:
+        """The tokens that a row counts for, or 1 if the dataset doesn't say."""
+        length = self.option("seq_length") or self.option("max_length")
+        return length if isinstance(length, int) and 0 < length < 2**40 else 1
+
+    @property
+    def inputs(self) -> int:
+        """The tokens that its rows are cut from, or 0 if they can't be cut in another way. The last is only a label."""
+        return max(self.span[1] - self.span[0] - 1, 0) if self.span and self.option("packing") == "chunk" else 0
+
     def is_apart_from(self, other: Shard) -> bool:
         """Whether two shards with the same data use different parts of it."""
         ranges = (self.span, other.span) if self.span and other.span else (self.option("split"), other.option("split"))
@@ -54,6 +66,33 @@ class Source(NamedTuple):
     name: str
     shards: Sequence[Shard]
     longest_lane: int = 0  # In rows. With 0, a shard's rows are a dataset's own, and are shuffled in full.
+    longer_rows: str = "raise"
+
+
+class Takeover(NamedTuple):
+    """How a run began under Megatron. The files of its blend are the account's first shards."""
+
+    position: int
+    blend: Any  # As `Blend.to_json` gives it.
+    skipped: list[int]  # Of each file's rows.
+    cache: str  # The folder that it kept its tables in, unless that was beside each file.
+
+
+class Stream(NamedTuple):
+    """The tokens of one epoch of a shard, in the sequence that its first rows were cut from."""
+
+    shard: int  # Its number in `Account.by_index`, which begins with today's listing.
+    lane: int  # Of those rows: 1 if they were contiguous, or else SHUFFLED or MEGATRON.
+    length: int
+    megatron: tables.Source | None = None
+    tables: str | None = None  # What the names of that dataset's tables begin with.
+
+
+class Recipe(NamedTuple):
+    """A row that today's dataset doesn't have. Whoever reads it needs to know nothing else of the run's past."""
+
+    stream: Stream
+    ranges: list[tuple[int, int]]  # Its inputs.
 
 
 def label_of(text: str) -> int:

@@ -4,33 +4,40 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from megasamplers._values import MAX_SAMPLES, all_or_nothing, differences, shown, whole
 from megasamplers.corpus.edits import Course, MixSettings, follows_sizes, reweighted
+from megasamplers.corpus.lanes import MEGATRON, SHUFFLED
 from megasamplers.corpus.order import CorpusOrder
-from megasamplers.corpus.records import Shard, label_of
+from megasamplers.corpus.records import Shard, Stream, label_of
 from megasamplers.corpus.sharing import agree
 from megasamplers.corpus.summary import Progress, describe_edit, progress
+from megasamplers.corpus.takeover import tables_for
 from megasamplers.datasets.identity import Fingerprint
-from megasamplers.datasets.views import Views, parts_of
-from megasamplers.errors import NoTokensError, SamplerConfigError, StateMismatchError
+from megasamplers.datasets.views import Views
+from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.orders import Order, ShuffledOrder
 from megasamplers.orders.base import as_skipping, mismatch
 from megasamplers.sampling import dealer
+from megasamplers.sampling.costs import RowSizes
 from megasamplers.sampling.plan import Pass, Plan
 from megasamplers.sampling.protocols import Identity
 from megasamplers.sampling.sampler import logger
 from megasamplers.sampling.samplers import EvaluationSampler, PretrainingSampler
-from megasamplers.sampling.settings import Ordering, Situation
+from megasamplers.sampling.schedule import BatchSchedule
+from megasamplers.sampling.settings import Ordering, Settings, Situation
 from megasamplers.sampling.state import read_count
 
 if TYPE_CHECKING:
     from megasamplers.corpus.dataset import Corpus
 
 
+_RECIPES = 4096  # About the most rows to work out at once.
 _GUESS = (
     "which can't show whether its sources or weights were edited. If they ever were, tokens will be repeated and "
     "missed, unless state is loaded next."
@@ -56,9 +63,19 @@ class Mixed(Ordering):
     def total_samples(self) -> int:
         return self.fresh.total_samples
 
+    def adjusted(self, settings: Settings, ranks: int, count: int, past: Plan | None) -> Settings:
+        """A batch schedule's thresholds count the tokens that earlier lengths really had."""
+        saved, in_tokens = past and as_skipping(past.order).order, getattr(settings.step_size, "in_tokens", None)
+        if not (isinstance(saved, CorpusOrder) and in_tokens and in_tokens[0] == self.mix.row_length):
+            return settings
+        clock = saved.clock.continued(count, self.mix.row_length)
+        return replace(settings, step_size=BatchSchedule({clock.floor(n): size for n, size in in_tokens[1]}.items()))
+
     def order(self, at: Situation) -> Order:
         cut, order = as_skipping(at.settings.skips.cut(self.fresh, at.steps, None)), self.fresh
-        course = Course(at.steps, cut.reached, cut.ranges, as_skipping(at.past.order).ranges if at.past else ())
+        course = Course(
+            at.steps, at.count, cut.reached, cut.ranges, as_skipping(at.past.order).ranges if at.past else ()
+        )
         if at.past:
             saved = as_skipping(at.past.order)
             if not isinstance(saved.order, CorpusOrder):
@@ -95,34 +112,22 @@ class CorpusSampler(PretrainingSampler):
     _has_new_skips = _has_compared = False
 
     def __init__(
-        self,
-        corpus: Corpus,
-        mix_of: Callable[[Corpus], MixSettings],
-        row_length: int | None = None,
-        unedited: bool = False,
-        **options: Any,
+        self, corpus: Corpus, mix_of: Callable[[Corpus], MixSettings], unedited: bool = False, **options: Any
     ) -> None:
         self.corpus, self._mix_of, mix = corpus, mix_of, mix_of(corpus)
-        self._copies, self._row_length = [corpus], row_length  # A loader may be given an equal corpus.
+        self._tables: dict[int, str] = {}  # Where Megatron's are, by shard.
         super().__init__(Mixed(mix, mix.order(), unedited, corpus.lists_folders), **{"layout": "mixed", **options})
         self._attach(corpus, Views(corpus.sources))
 
     @property
     def consumed_tokens(self) -> int:
         """See `ResumableLoader.consumed_tokens`."""
-        return self.consumed_samples * self._tokens_in_a_row()
+        return _mix_in(self._planned().plan).clock.tokens(self.consumed_samples)
 
     def progress(self) -> dict[str, Progress]:
         """See `ResumableLoader.progress`."""
         cut = as_skipping(self._planned().plan.order)
-        return progress(
-            _mix_in(self._cursor.plan), cut.reached(self.consumed_samples), cut.ranges, self._tokens_in_a_row()
-        )
-
-    def _tokens_in_a_row(self) -> int:
-        if self._row_length is None:
-            raise NoTokensError("The corpus's rows have no one length, so tokens can't be counted. Set seq_length.")
-        return self._row_length
+        return progress(_mix_in(self._cursor.plan), cut.reached(self.consumed_samples), cut.ranges)
 
     @property
     def _mixed(self) -> Mixed:
@@ -158,11 +163,12 @@ class CorpusSampler(PretrainingSampler):
     def _load(self, count: int, past: Plan | None) -> None:
         saved_order = (past or self._planned().plan).order
         saved = past and as_skipping(saved_order).order
-        with all_or_nothing(self, self._cursor, *self._copies):
+        with all_or_nothing(self, self._cursor, self.corpus):
             if isinstance(saved, CorpusOrder) and self.corpus.use_rows_as_saved(saved.account.shards):
                 self._remix(mix=(mix := self._mix_of(self.corpus)), fresh=mix.order())
             super()._load(count, past)
-            self._keep_rows()
+            self._check_documents()
+        self._cursor.dataset_version = len(self.corpus)
         if past:
             self._cursor.vouched_for = MAX_SAMPLES
         self._has_new_skips = (
@@ -181,20 +187,34 @@ class CorpusSampler(PretrainingSampler):
         super()._load_regardless(count, past, reason)
         self._cursor.vouched_for = MAX_SAMPLES
 
-    def _keep_rows(self) -> None:
-        """An epoch keeps the rows that it began with, also if its shard has since gone into a folder, or come out."""
-        plan, regrouped = self._cursor.plan, dict[int, tuple[int, Shard]]()
+    def _in_other_streams(self) -> dict[int, Stream]:
+        """The shards whose present epoch began with another kind of rows than they are listed with, by their places."""
+        plan = self._cursor.plan
         order, account = _mix_in(plan), _mix_in(plan).account
         now, today = account.standing, np.array(account.listed_shards)
-        begun = now.given[today] % np.maximum(now.rows[today], 1) > 0
-        if len(numbers := np.flatnonzero(begun & ((now.lane[today] == 0) != (now.longest_lane[today] == 0)))):
-            given = order.given(as_skipping(plan.order).reached(self._cursor.step_start))
-            for number, shard in zip(numbers.tolist(), today[numbers].tolist(), strict=True):
-                if (epoch := int(now.given[shard] // now.rows[shard])) == given[shard] // now.rows[shard]:
-                    regrouped[number] = epoch, account.shards[shard]
-        for corpus in self._copies:
-            corpus.use_other_rows(regrouped)
-        self._cursor.dataset_version = len(self.corpus), *((n, epoch) for n, (epoch, _) in regrouped.items())
+        lanes = account.cuts.first_rows(today, now.given[today])[0]
+        shards = today[(np.minimum(lanes, 1) != np.minimum(now.longest_lane[today], 1)) & (now.rows[today] > 0)]
+        if len(shards):
+            given = order.given(as_skipping(plan.order).reached(self._cursor.step_start))[shards]
+            shards = shards[now.epochs(shards, given)[0] == now.epochs(shards, now.given[shards])[0]]
+        return dict(
+            zip(shards.tolist(), order.indices.streams(account.cuts, shards, now.given[shards], {}), strict=True)
+        )
+
+    def _check_documents(self) -> None:
+        """Rows that were cut from shuffled documents need the file's table of them to the end of their epoch."""
+        known = _mix_in(self._cursor.plan).account.shards
+        for place, stream in self._in_other_streams().items():
+            rows = self.corpus.shards.datasets[stream.shard]
+            if stream.lane in (SHUFFLED, MEGATRON) and (
+                [*(getattr(rows, "document_range", None) or ())] != known[place].option("split")
+                or self.corpus.released_fingerprint(stream.shard) != known[place].data
+            ):
+                raise StateMismatchError(
+                    f"The shard {known[place].name} is in the middle of an epoch whose rows can't be cut from it as it "
+                    "is now: it has other documents, or no table of them.\nGoing on would repeat tokens. List the file "
+                    "that the epoch began with."
+                )
 
     def _before_pass(self, this: Pass) -> None:
         if self.corpus.lists_folders and not self._has_compared:
@@ -203,7 +223,6 @@ class CorpusSampler(PretrainingSampler):
             ]
             agree(self.corpus.names, this.start, self._ranks.size, str(label_of(repr(listing))))
         self._has_compared = True
-        self._keep_rows()
 
     def _attach(self, dataset: Any, identity: Identity) -> None:
         """The order itself holds each source's fingerprint, and knows which differences are harmless."""
@@ -211,7 +230,6 @@ class CorpusSampler(PretrainingSampler):
             if identity.fingerprint not in (None, self.corpus.fingerprint):
                 found = "; ".join(list(differences(self.corpus.fingerprint, identity.fingerprint))[:5])
                 raise SamplerConfigError(f"The dataset is not the corpus that the sampler was built for: {found}.")
-            self._copies = [self.corpus, *(part for part in parts_of(dataset) if hasattr(type(part), "use_other_rows"))]
             return
         super()._attach(dataset, identity)
         if self._settings.layout == "balanced" and (costs := self._settings.costs) and costs.sizes == dataset.row_sizes:
@@ -220,11 +238,39 @@ class CorpusSampler(PretrainingSampler):
 
     def _indices(self, plan: Plan, this: Pass) -> dealer.Indices:
         self._before_pass(this)
+        regrouped = "A shard has moved into a folder, or out of one, in the middle of its epoch"
+        if why := _mix_in(plan).needs_loader or (regrouped if self._in_other_streams() else ""):
+            raise SamplerConfigError(f"{why}, so a plain DataLoader can't make the rows. Use a ResumableLoader.")
         return self._cursor.following(this, super()._indices)
 
     def _batches(self, plan: Plan, this: Pass) -> Iterator[dealer.Batch]:
         self._before_pass(this)
-        return self._cursor.following(this, super()._batches)
+        if wanted := {n: one for n, one in self._in_other_streams().items() if one.megatron and n not in self._tables}:
+            self._tables = self._tables | tables_for(_mix_in(plan), self.corpus, wanted)
+        return self._cursor.following(this, self._with_recipes)
+
+    def _with_recipes(self, plan: Plan, this: Pass) -> Iterator[dealer.Batch]:
+        """They are worked out for many rows at once, which is fifty times as fast as one by one."""
+        order, most = _mix_in(plan), 1
+        if plan.costs:
+            plan = replace(plan, costs=plan.costs._replace(sizes=partial(self._sizes, order, plan.costs.sizes)))
+        batches = super()._batches(plan, this)
+        while group := list(islice(batches, most)):
+            indices = [index for batch in group for index in batch.indices]
+            if recipes := order.recipes(indices, self._tables):
+                group = [one._replace(recipes={n: recipes[n] for n in one.indices if n in recipes}) for one in group]
+            yield from group
+            most = max(min(most * 16, most * _RECIPES // max(len(indices), 1)), 1)
+
+    def _sizes(self, order: CorpusOrder, sizes: RowSizes, indices: np.ndarray, epochs: np.ndarray) -> np.ndarray:
+        found, own = np.empty((len(indices), 2)), indices < order.indices.first_special
+        if own.any():
+            found[own] = sizes(indices[own], epochs[own])
+        recipes = order.recipes(indices[~own].tolist(), self._tables)
+        for place in np.flatnonzero(~own).tolist():
+            stream, ranges = recipes[int(indices[place])]
+            found[place] = self.corpus.shards.rows_of(stream).size_of(ranges, int(epochs[place]))
+        return found
 
 
 class HeldOutSampler(EvaluationSampler):

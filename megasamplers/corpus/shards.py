@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -14,32 +14,29 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from megasamplers._values import checked_index
-from megasamplers.corpus.records import Content, Shard
+from megasamplers.corpus.records import Content, Shard, Stream
+from megasamplers.corpus.streams import rows_of
 from megasamplers.datasets.identity import identity_of
 from megasamplers.datasets.padded import without_loss
 from megasamplers.datasets.protocols import knows_epochs
 from megasamplers.documents.indexed import IndexedStore
-from megasamplers.errors import SamplerConfigError, StateMismatchError
+from megasamplers.errors import SamplerConfigError
 from megasamplers.orders.base import groups
 from megasamplers.rows.chunked import ChunkedDataset
 from megasamplers.rows.contiguous import ContiguousRows
-from megasamplers.rows.equal import MASKS
+from megasamplers.rows.equal import EqualRows
 from megasamplers.rows.packed import PackedDataset
 from megasamplers.sampling.costs import RowSizes, row_sizes_of
 
 
 class Shards(Dataset[Any]):
-    """A source of a corpus that is made of files, with a dataset for each. A Corpus also joins all its shards in one.
+    """A source that is made of files, with a dataset for each. A Corpus also joins all its shards in one."""
 
-    `earlier` holds, for a shard that was listed in another way when its present epoch began, that epoch and its rows.
-    """
-
-    def __init__(
-        self, datasets: Sequence[Any], names: Sequence[str], earlier: Mapping[int, tuple[int, Any]] | None = None
-    ) -> None:
-        self.datasets, self.names, self.earlier = list(datasets), list(names), earlier or {}
+    def __init__(self, datasets: Sequence[Any], names: Sequence[str]) -> None:
+        self.datasets, self.names = list(datasets), list(names)
         self.starts = list(accumulate(map(len, self.datasets), initial=0))
         self._sizers: dict[int, RowSizes] = {}
+        self._streams: dict[Stream, EqualRows] = {}
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -58,9 +55,12 @@ class Shards(Dataset[Any]):
         """Row `index` as it is in that epoch of its shard."""
         shard, index = self.shard_of(index)
         rows = self.datasets[shard]
-        if shard in self.earlier and epoch <= self.earlier[shard][0]:
-            rows = self.earlier[shard][1]
         return rows.get_in_epoch(index, epoch) if knows_epochs(rows) else rows[index]
+
+    def rows_of(self, stream: Stream) -> EqualRows:
+        if stream not in self._streams:
+            self._streams[stream] = rows_of(stream, self.datasets[stream.shard])
+        return self._streams[stream]
 
     def row_sizes(self, indices: np.ndarray, epochs: np.ndarray) -> np.ndarray:
         """For each row, the sum of its documents' lengths, and the sum of their squares."""
@@ -68,11 +68,7 @@ class Shards(Dataset[Any]):
         for shard, places in groups(np.searchsorted(self.starts, indices, "right") - 1):
             if shard not in self._sizers:
                 self._sizers[shard] = row_sizes_of(self.datasets[shard], f"the source {self.names[shard]}")
-            rows, at = indices[places] - self.starts[shard], epochs[places]
-            sizes[places] = self._sizers[shard](rows, at)
-            if shard in self.earlier:
-                last, dataset = self.earlier[shard]
-                sizes[places] = np.where((at <= last)[:, None], dataset.row_sizes(rows, at), sizes[places])
+            sizes[places] = self._sizers[shard](indices[places] - self.starts[shard], epochs[places])
         return sizes
 
     @cached_property
@@ -110,25 +106,10 @@ def record_of(rows: Any, name: str) -> Shard:
     if type(rows) in (ChunkedDataset, PackedDataset):  # Theirs needs no check, which would add up over many sources.
         store, documents = rows.extent
         if not isinstance(store, IndexedStore):
-            return Shard(name, len(rows), **rows.fingerprint)
+            return Shard(name, len(rows), **rows.fingerprint, span=getattr(rows, "span", None))
         start, stop = store.file.edges_of(documents)
         content = Content(store.tokens, store.file.head, store.file.tail)
         return Shard(name, len(rows), **rows.fingerprint, content=content, span=(start, stop))
     own = identity.fingerprint if (identity := identity_of(rows)) else {"name": name}
     in_parts = isinstance(own, dict) and own.keys() == {"data", "options"}
     return Shard(name, len(rows), **(own if in_parts else {"data": own}))
-
-
-def other_rows(rows: Any, saved: Shard) -> ChunkedDataset | ContiguousRows:
-    """A shard's rows as a prefix in `data_path` has them, if these are contiguous. Otherwise, contiguous ones."""
-    options = {name: getattr(rows, name, None) for name in ("seed", "eod_token", "pad_token", *MASKS)}
-    if isinstance(rows, ChunkedDataset) and isinstance(rows.store, IndexedStore):
-        return ContiguousRows(rows.store.file, rows.seq_length, span=saved.span, **options)  # type: ignore[arg-type]
-    if isinstance(rows, ContiguousRows) and rows.document_range:
-        chunked = ChunkedDataset(rows.file, rows.seq_length, document_range=rows.document_range, **options)  # type: ignore[arg-type]
-        if chunked.fingerprint == {"data": saved.data, "options": saved.options}:
-            return chunked
-    raise StateMismatchError(
-        f"The shard {saved.name} is in the middle of an epoch whose rows can't be cut from it as it is now: it has "
-        "other documents, or no table of them.\nGoing on would repeat tokens. List the file that the epoch began with."
-    )

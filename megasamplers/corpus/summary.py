@@ -8,8 +8,9 @@ from typing import TypedDict
 import numpy as np
 
 from megasamplers._values import shown
+from megasamplers.corpus.lanes import SHUFFLED
 from megasamplers.corpus.order import CorpusOrder
-from megasamplers.corpus.standing import REMOVED
+from megasamplers.corpus.standing import REMOVED, Standing
 
 
 class Progress(TypedDict):
@@ -17,18 +18,24 @@ class Progress(TypedDict):
     epochs: float
 
 
-def progress(
-    order: CorpusOrder, position: int, skips: Sequence[tuple[int, int]], seq_length: int
-) -> dict[str, Progress]:
+def progress(order: CorpusOrder, position: int, skips: Sequence[tuple[int, int]]) -> dict[str, Progress]:
     """A source's tokens are those that its shards have trained on, wherever they were listed, and removed ones too."""
-    now, given = order.account.standing, order.given(position)
-    trained, tokens = given.copy(), np.zeros(len(order.sources), np.int64)
+    now, tokens = order.account.standing, np.zeros(len(order.sources), np.int64)
+    # A dataset that doesn't say how long its rows are has them counted singly.
+    np.add.at(tokens, now.source, trained(order, position, skips) * np.where(now.length > 1, 1, order.clock.length))
+    epochs = now.by_source(order.standing_at(position).tokens) / np.maximum(now.by_source(now.rows * now.length), 1)
+    return {order.sources[n]: {"tokens": int(tokens[n]), "epochs": float(epochs[n])} for n in order.listed}
+
+
+def trained(order: CorpusOrder, position: int, skips: Sequence[tuple[int, int]], what: str = "tokens") -> np.ndarray:
+    """The `tokens` that each shard has given before `position`, or the rows that it has `given`, without the skips."""
+    found = getattr(order.standing_at(position), what).copy()
     for start, stop in skips:
-        if stop <= position:
-            trained -= order.given(stop) - order.given(start)
-    np.add.at(tokens, now.source, trained)
-    epochs = now.by_source(given) / np.maximum(order.account.rows, 1)
-    return {order.sources[n]: {"tokens": int(tokens[n]) * seq_length, "epochs": float(epochs[n])} for n in order.listed}
+        if order.first_position <= start and stop <= position:
+            found -= getattr(order.standing_at(stop), what) - getattr(order.standing_at(start), what)
+    if (takeover := order.account.takeover) and position >= takeover.position:
+        found[: len(takeover.skipped)] -= np.multiply(takeover.skipped, order.clock.lengths[0][1] ** (what == "tokens"))
+    return found
 
 
 def describe_edit(saved: CorpusOrder, order: CorpusOrder, position: int, by_size: bool = False) -> Iterator[str]:
@@ -42,6 +49,7 @@ def describe_edit(saved: CorpusOrder, order: CorpusOrder, position: int, by_size
     if [n for n in saved.listed if n in are] != [n for n in order.listed if n in were]:
         yield "reordered, which changes only dataset_id"
     yield from _shard_edits(saved, order)
+    yield from _new_lengths(saved, order)
     weights, before = order.history.weights_at(position), saved.history.weights_at(position)
     if not by_size and not np.array_equal(weights, np.pad(before, (0, len(weights) - len(before)))):
         shares = ", ".join(f"{order.sources[n]}: {weights[n]:.4g}" for n in order.listed[:10])
@@ -55,6 +63,8 @@ def _shard_edits(saved: CorpusOrder, order: CorpusOrder) -> Iterator[str]:
     for shard in moves:
         is_known = shard < len(was.shards) and was.standing.longest_lane[shard] != REMOVED
         verb = "lost" if now.longest_lane[shard] == REMOVED else "regrouped" if is_known else "got"
+        if verb == "regrouped" and _is_listed_alike(was.standing, now, shard):
+            continue
         if verb != "got" or now.source[shard] < len(was.sources):  # A new source has been named already.
             changes.setdefault((int(now.source[shard]), verb), []).append(shard)
     left = now.by_source(now.left)
@@ -65,3 +75,26 @@ def _shard_edits(saved: CorpusOrder, order: CorpusOrder) -> Iterator[str]:
     cut = (account.shards[shard] for (_, verb), shards in changes.items() if verb != "regrouped" for shard in shards)
     if any(shard.content and shard.span != (0, shard.content.tokens) for shard in cut):
         yield "the held-out parts of those shards come and go with them, so held-out losses may shift"
+
+
+def _is_listed_alike(was: Standing, now: Standing, shard: int) -> bool:
+    """Only the length of its lanes may differ."""
+    kinds = {bool(one.longest_lane[shard] > SHUFFLED) for one in (was, now)}
+    return bool(was.source[shard] == now.source[shard]) and len(kinds) == 1
+
+
+def _new_lengths(saved: CorpusOrder, order: CorpusOrder) -> Iterator[str]:
+    if saved.clock.lengths and order.clock.lengths and saved.clock.length != order.clock.length:
+        yield f"rows of {order.clock.length:,} tokens in place of {saved.clock.length:,}"
+    sizes = (size for edit in order.account.edits[len(saved.account.edits) :] for size in edit.sizes)
+    if again := {int(order.account.standing.source[shard]) for shard, _, _, gives_up in sizes if gives_up}:
+        yield f"{shown([order.sources[source] for source in sorted(again)])} begin their next epoch early"
+
+
+def describe_rest(order: CorpusOrder, position: int, most: int = 20) -> str:
+    """What each source has left of its present epoch."""
+    now = order.standing_at(position)
+    left = now.by_source(now.left * now.length * (now.rows > 0))
+    parts = [f"{order.sources[place]} {left[place]:,}" for place in order.listed[:most]]
+    others = order.listed[most:]
+    return ", ".join(parts) + (f", and {len(others):,} others {left[[*others]].sum():,}" if others else "")

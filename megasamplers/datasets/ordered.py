@@ -13,6 +13,7 @@ from megasamplers.datasets.protocols import knows_epochs
 from megasamplers.datasets.seeded import Fetch, fetching
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import Order
+from megasamplers.orders.base import as_skipping
 
 
 class OrderedDataset(Dataset[Any]):
@@ -27,7 +28,7 @@ class OrderedDataset(Dataset[Any]):
         num_samples: Its length.
 
     Raises:
-        SamplerConfigError: If the order is for a dataset of another size.
+        SamplerConfigError: If the order is for a dataset of another size, or `seq_length` has changed in the run.
 
     >>> list(OrderedDataset("abc", SequentialOrder(3), num_samples=5))
     ['a', 'b', 'c', 'a', 'b']
@@ -38,6 +39,9 @@ class OrderedDataset(Dataset[Any]):
             raise SamplerConfigError(f"order={shown(order)} must be an order without padding, such as sampler.order.")
         if order.total_samples != len(dataset):
             raise SamplerConfigError(f"The order is for {order.total_samples} samples, but there are {len(dataset)}.")
+        self._uncut: Any = as_skipping(order).order
+        if why := getattr(self._uncut, "needs_loader", ""):
+            raise SamplerConfigError(f"{why}, so an OrderedDataset can't give its rows. Use build_dataloader.")
         self.dataset, self.order, self.num_samples = dataset, order, whole("num_samples", num_samples)
         self.collate_fn = getattr(dataset, "collate_fn", None) if knows_epochs(dataset) else None
 
@@ -50,15 +54,17 @@ class OrderedDataset(Dataset[Any]):
     def __getitems__(self, positions: Sequence[int]) -> list[Any]:
         array = np.array([checked_index(position, self.num_samples, "item") for position in positions], np.int64)
         indices, epochs = self.order.indices_at(array).tolist(), self.order.sample_epochs(array).tolist()
-        if max(indices, default=0) >= self.order.total_samples:  # An IndexError would quietly end a loop.
+        recipes = self._uncut.recipes(indices) if hasattr(self._uncut, "recipes") else {}
+        gone = [index >= self.order.total_samples and index not in recipes for index in indices]
+        if any(gone):  # An IndexError would quietly end a loop.
             raise SamplerConfigError(
-                f"Item {positions[indices.index(max(indices))]} was a row of a shard that has since been removed. "
+                f"Item {positions[gone.index(True)]} was a row of a shard that has since been removed. "
                 "Read on from the loaded state's consumed_samples, or list that shard again."
             )
-        return list(map(self._row, indices, epochs))
+        return [self._row(index, Fetch(epoch, recipes)) for index, epoch in zip(indices, epochs, strict=True)]
 
-    def _row(self, index: int, epoch: int) -> Any:
-        token = fetching.set(Fetch(epoch))
+    def _row(self, index: int, fetch: Fetch) -> Any:
+        token, epoch = fetching.set(fetch), fetch.epoch
         try:
             return self.dataset.get_in_epoch(index, epoch) if knows_epochs(self.dataset) else self.dataset[index]
         finally:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +19,7 @@ from megasamplers._values import whole
 @dataclass
 class Fetch:
     epoch: int
+    recipes: Mapping[int, Any] | None = None  # By index, for rows of a corpus that its datasets don't have.
     epoch_was_used: bool = False
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset, get_worker_info
@@ -21,6 +21,7 @@ class Request(NamedTuple):
     padding: list[bool]
     may_pad: bool  # If any batch can have padding, all get the mark, so that all have the same keys.
     stamp: tuple[int, int]  # For `Requests.still_wanted`.
+    recipes: Mapping[int, Any] | None = None
 
 
 class Fetched:
@@ -43,12 +44,12 @@ class Requests(Iterator[Request]):
         self._batches, self.attempt = batches_of(sampler, this), 0
 
     def __next__(self) -> Request:
-        (count, indices, epochs), cursor = next(self._batches), self._cursor
+        (count, indices, epochs, recipes), cursor = next(self._batches), self._cursor
         padding = [index < 0 for index in indices]
         if True in padding:  # It is fetched as a real sample.
             indices = [cursor.plan.filler if index < 0 else index for index in indices]
         stamp = self.attempt, len(cursor.amended)
-        return Request(count, indices, epochs, padding, cursor.plan.epoch_end == "padded", stamp)
+        return Request(count, indices, epochs, padding, cursor.plan.epoch_end == "padded", stamp, recipes)
 
     def still_wanted(self, answer: Fetched) -> bool:
         attempt, amendments = answer.stamp
@@ -90,7 +91,8 @@ class Fetcher(Dataset[Fetched]):
         return Fetched(request.count, batch, request.padding, request.stamp)
 
     def _load(self, request: Request) -> Any:
-        indices, epochs, fetch = request.indices, request.epochs, Fetch(request.epochs[-1] if request.epochs else 0)
+        indices, epochs = request.indices, request.epochs
+        fetch = Fetch(epochs[-1] if epochs else 0, request.recipes)
         token = fetching.set(fetch)
         try:
             if self._knows_epochs:

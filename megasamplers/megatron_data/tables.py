@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -40,33 +40,42 @@ class Source:
         cls, file: Any, path: str, chosen: Any, samples: int | None, seed: int, length: int, extra: bool = True
     ) -> Source:
         """What Megatron builds from the documents `chosen` of `file`, when it is asked for `samples` rows."""
-        tokens = _count_tokens(file, chosen)
-        epochs = max(-(-((samples or 0) * length + extra) // max(tokens, 1)), 1)
-        before, each = (((n * tokens) - extra) // length for n in (epochs - 1, 1))
-        apart = epochs > 1 and (samples or 0) - before < int(0.8 * each)
-        first = int(chosen[0]) if len(chosen) else 0
-        return cls(path, digest(file), first, len(chosen), tokens, int(seed), int(length), bool(extra), epochs, apart)
+        first, tokens = int(chosen[0]) if len(chosen) else 0, _count_tokens(file, chosen)
+        one = cls(path, digest(file), first, len(chosen), tokens, int(seed), int(length), bool(extra), 1, False)
+        return one.asked_for(samples)
+
+    def asked_for(self, samples: int | None) -> Source:
+        """The same documents, built for that many rows."""
+        epochs = max(-(-((samples or 0) * self.seq_length + self.extra_token) // max(self.tokens, 1)), 1)
+        apart = epochs > 1 and (samples or 0) - self._rows_in(epochs - 1) < int(0.8 * self._rows_in(1))
+        return replace(self, epochs=epochs, last_epoch_apart=apart)
 
     def __len__(self) -> int:
-        return max(self.epochs * self.tokens - self.extra_token, 0) // self.seq_length
+        return self._rows_in(self.epochs)
 
-    def spans(self, lengths: np.ndarray, rows: Sequence[int]) -> Iterator[list[tuple[int, int, int]]]:
-        """Each row's `(document, start, stop)`, given the file's lengths. It takes as long as Megatron's own build."""
+    def _rows_in(self, epochs: int) -> int:
+        return max(epochs * self.tokens - self.extra_token, 0) // self.seq_length
+
+    @property
+    def early_rows(self) -> int:
+        """Those of the epochs that are shuffled together."""
+        return self._rows_in(self.epochs - self.last_epoch_apart)
+
+    def tables(self, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The documents in order; where among them each row begins, and at which token; and the order of the rows.
+
+        `lengths` are the file's. It takes as long as Megatron's own build.
+        """
         random = np.random.RandomState(self.seed)
         once = np.arange(self.first_document, self.first_document + self.documents, dtype=np.int32)
-        together = self.epochs - self.last_epoch_apart
         documents, order = np.tile(once, self.epochs), np.arange(len(self))
-        early_rows = (together * self.tokens - self.extra_token) // self.seq_length
-        for table, cut in ((documents, together * self.documents), (order, early_rows)):
+        together = (self.epochs - self.last_epoch_apart) * self.documents
+        for table, cut in ((documents, together), (order, self.early_rows)):
             random.shuffle(table[:cut])
             random.shuffle(table[cut:])
-        ends = np.cumsum(lengths[documents], dtype=np.int64)
-        for row in rows:
-            start = int(order[row]) * self.seq_length
-            stop = start + self.seq_length + self.extra_token
-            first, last = np.searchsorted(ends, [start, stop - 1], "right")
-            begins = ((int(documents[at]), int(ends[at] - lengths[documents[at]])) for at in range(first, last + 1))
-            yield [(one, max(start - at, 0), min(stop - at, int(lengths[one]))) for one, at in begins if lengths[one]]
+        ends, starts = np.cumsum(lengths[documents], dtype=np.int64), np.arange(len(self) + 1) * self.seq_length
+        places = np.minimum(np.searchsorted(ends, starts, "right"), len(ends) - 1)
+        return documents, np.stack([places, starts - ends[places] + lengths[documents[places]]], axis=1), order
 
 
 @dataclass(frozen=True)

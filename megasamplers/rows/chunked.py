@@ -11,9 +11,10 @@ import torch
 from megasamplers import kernels
 from megasamplers._values import checked_index, flag, whole
 from megasamplers.documents.in_memory import store_of
-from megasamplers.documents.store import Piece, Store
+from megasamplers.documents.shard_file import Ranges
+from megasamplers.documents.store import Piece, Store, Text
 from megasamplers.orders.keyed import derive_one
-from megasamplers.rows.equal import EqualRows
+from megasamplers.rows.equal import EqualRows, turned
 
 # Documents trade places only inside groups of this many. The groups' edges in the stream then never move, and the index
 # already holds them, so a row needs no table. A short last group joins the one before.
@@ -75,6 +76,7 @@ class ChunkedDataset(EqualRows):
         self.num_tokens, self._groups = self._end - self._begin, max((stop - first) // _GROUP, 1)
         if not 0 <= self._begin <= self._end <= self.store.tokens:
             raise self.store.damaged(f"the offsets of documents {first} and {stop} lie outside the tokens")
+        self.span = self._begin, self._end
         self._group_starts: np.ndarray | None = None
 
     def __len__(self) -> int:
@@ -91,17 +93,35 @@ class ChunkedDataset(EqualRows):
 
     def find(self, document: int, epoch: int = 0) -> list[int]:
         """The rows that hold part of a document in that epoch, if only as their last label."""
-        document, epoch, (first, stop) = whole("document", document), whole("epoch", epoch), self.document_range
-        if not first <= document < stop:
-            return []
-        offset, pieces = self._cut_group(min((document - first) // _GROUP, self._groups - 1), epoch, None, 2**62)
-        offset -= self._first_token(epoch)
-        for number, _, length, _ in pieces:
-            if number == document:
-                last = min((offset + length - 1) // self.seq_length, len(self) - 1)
-                return list(range(max((offset - 1) // self.seq_length, 0), last + 1))
-            offset += length
-        return []
+        start, stop = (
+            at - self._shift(epoch) for at in self._place(whole("document", document), whole("epoch", epoch))
+        )
+        last = min((stop - 1) // self.seq_length, len(self) - 1)
+        return list(range(max((start - 1) // self.seq_length, 0), last + 1)) if start < stop else []
+
+    def stretches(self, ranges: Ranges, epoch: int) -> list[list[Piece]]:
+        ranges = turned(ranges, self._shift(epoch), self.num_tokens - 1)
+        return [self._from(start, stop - start + 1, epoch) for start, stop in ranges]
+
+    def places(self, start: int, stop: int, epoch: int) -> list[tuple[int, int]]:
+        every, ring = range(self.store.documents), self.num_tokens - 1
+        first, last = (bisect_right(every, token, 1, key=self.store.offset) - 1 for token in (start, stop - 1))
+        found = (self._place(document, epoch) for document in range(first, last + 1))
+        return turned([(max(a - 1, 0), min(b, ring)) for a, b in found if a < b], -self._shift(epoch), ring)
+
+    def _place(self, document: int, epoch: int) -> tuple[int, int]:
+        """Its tokens, among all in that epoch's order."""
+        first, stop = self.document_range
+        if first <= document < stop:
+            offset, pieces = self._cut_group(min((document - first) // _GROUP, self._groups - 1), epoch, None, 2**62)
+            for number, _, length, _ in pieces:
+                if number == document:
+                    return offset - self._begin, offset - self._begin + length
+                offset += length
+        return 0, 0
+
+    def _read(self, pieces: list[Piece]) -> Text:
+        return self.store.read(pieces)
 
     def row_sizes(self, indices: np.ndarray, epochs: np.ndarray) -> np.ndarray:
         """For each row, the sum of the lengths that attention spans, and the sum of their squares."""
@@ -121,16 +141,17 @@ class ChunkedDataset(EqualRows):
         options = {"packing": "chunk", "seq_length": self.seq_length, "seed": self.seed, "shuffle": self.shuffle}
         return {"data": self.store.fingerprint, "options": options | {"split": list(self.document_range)}}
 
-    def _first_token(self, epoch: int) -> int:
+    def _shift(self, epoch: int) -> int:
         """A lone document has nothing to trade places with, so it leaves out its head and its tail in turn."""
         alone = self.shuffle and self.document_range[1] - self.document_range[0] == 1
-        return self._begin + ((self.num_tokens - 1) % self.seq_length if alone and epoch % 2 else 0)
+        return (self.num_tokens - 1) % self.seq_length if alone and epoch % 2 else 0
 
     def _pieces(self, index: int, epoch: int) -> list[Piece]:
-        offset, wanted = (
-            self._first_token(epoch) + checked_index(index, len(self)) * self.seq_length,
-            self.seq_length + 1,
-        )
+        start = self._shift(epoch) + checked_index(index, len(self)) * self.seq_length
+        return self._from(start, self.seq_length + 1, epoch)
+
+    def _from(self, start: int, wanted: int, epoch: int) -> list[Piece]:
+        offset = self._begin + start
         group = bisect_right(range(self._groups), offset, 1, key=self._group_start) - 1
         pieces: list[Piece] = []
         while wanted:

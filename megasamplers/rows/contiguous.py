@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import accumulate
-
 import numpy as np
 import torch
 
 from megasamplers._values import checked_index, flag, whole
-from megasamplers.documents.shard_file import ShardFile
-from megasamplers.errors import SamplerConfigError
+from megasamplers.documents.shard_file import Ranges, ShardFile
+from megasamplers.documents.store import Piece
 from megasamplers.orders.keyed import derive_one
-from megasamplers.rows.equal import EqualRows
+from megasamplers.rows.equal import EqualRows, turned
 
 
 class ContiguousRows(EqualRows):
@@ -61,59 +58,37 @@ class ContiguousRows(EqualRows):
     def __len__(self) -> int:
         return self._ring // self.seq_length
 
-    def ranges(self, index: int, epoch: int) -> list[tuple[int, int]]:
-        """A row's inputs, as half-open ranges of the file's tokens: one, or two where it wraps round."""
-        first, ring = self.span[0], self._ring
-        start = (checked_index(index, ring // self.seq_length) * self.seq_length + self._offset(epoch)) % ring
-        stop = start + self.seq_length
-        if stop <= ring:
-            return [(first + start, first + stop)]
-        return [(first + start, first + ring), (first, first + stop - ring)]
-
-    def row_from(self, ranges: Sequence[tuple[int, int]]) -> dict[str, torch.Tensor]:
-        """The row with those inputs. Each label comes from the file, and each range begins a document."""
-        first, end = self.span
-        labelled = [(start, stop + 1) for start, stop in ranges if first <= start < stop < end]
-        if not labelled or len(labelled) != len(ranges):
-            raise SamplerConfigError(
-                f"{list(ranges)} are not inputs of {self.file.name}. Give ranges within {first}:{end - 1}, none empty."
-            )
-        text, weights = self.file.read(labelled)
-        seams = list(accumulate(stop - start for start, stop in ranges[:-1])) if len(ranges) > 1 else ()
-        return self._row(text, text, weights, self._padding(text) if self._may_be_padded else None, seams)
-
     def get_in_epoch(self, index: int, epoch: int) -> dict[str, torch.Tensor]:
         """Row `index` as it is in that epoch."""
-        return self.row_from(self.ranges(index, epoch))
+        start = checked_index(index, self._ring // self.seq_length) * self.seq_length
+        return self.row_from([(start, start + self.seq_length)], epoch)
 
-    def rows_holding(self, start: int, stop: int, epoch: int) -> list[int]:
-        """The rows that hold any of those tokens in that epoch, if only as a label."""
-        first, ring = self.span[0], self._ring
-        low, high = max(start - 1 - first, 0), min(stop - first, ring)
-        if start >= stop or low >= high:
-            return []
-        begin = (low - self._offset(epoch)) % ring
-        end = begin + high - low
-        rows = {*range(begin // self.seq_length, (min(end, ring) - 1) // self.seq_length + 1)}
-        rows.update(range((end - ring - 1) // self.seq_length + 1))
-        return sorted(row for row in rows if row < len(self))
+    def stretches(self, ranges: Ranges, epoch: int) -> list[list[Piece]]:
+        """The document is given as -1, since it would take a search to find."""
+        ranges = turned(ranges, self._offset(epoch), self._ring)
+        return [[(-1, 0, stop - start + 1, self.span[0] + start)] for start, stop in ranges]
+
+    def places(self, start: int, stop: int, epoch: int) -> list[tuple[int, int]]:
+        low, high = max(start - 1 - self.span[0], 0), min(stop - self.span[0], self._ring)
+        return turned([(low, high)], -self._offset(epoch), self._ring) if start < stop and low < high else []
 
     def row_sizes(self, indices: np.ndarray, epochs: np.ndarray) -> np.ndarray:
         """For each row, the sum of the lengths that attention spans, and the sum of their squares."""
         if not self.reset_attention_mask:
             return np.broadcast_to([self.seq_length, self.seq_length**2], (len(indices), 2))
-        rows = map(self.ranges, indices.tolist(), epochs.tolist())
-        return np.array([self.size_of(row) for row in rows], np.int64).reshape(-1, 2)
+        rows = zip((indices * self.seq_length).tolist(), epochs.tolist(), strict=True)
+        return np.array([self.size_of([(at, at + self.seq_length)], epoch) for at, epoch in rows]).reshape(-1, 2)
 
-    def size_of(self, ranges: Sequence[tuple[int, int]]) -> tuple[int, int]:
-        """The same for any inputs. No token is read, so without a table a range counts as one document."""
-        file, lengths = self.file, [stop - start for start, stop in ranges]
-        if not self.reset_attention_mask:
-            lengths = [sum(lengths)]
-        elif file.documents:
-            edges = (file.edges(file.document_at(a), file.document_at(b - 1) + 1).clip(a, b) for a, b in ranges)
-            lengths = [length for part in edges for length in np.diff(part).tolist()]
-        return sum(lengths), sum(length**2 for length in lengths)
+    def _lengths_in(self, stretch: list[Piece]) -> list[int]:
+        """No token is read, so without a table it counts as one document."""
+        ((_, _, tokens, start),), file = stretch, self.file
+        if not file.documents:
+            return [tokens - 1]
+        edges = file.edges(file.document_at(start), file.document_at(start + tokens - 2) + 1)
+        return np.diff(edges.clip(start, start + tokens - 1)).tolist()
+
+    def _padding(self, text: np.ndarray) -> np.ndarray | None:
+        return super()._padding(text) if self._may_be_padded else None
 
     def _offset(self, epoch: int) -> int:
         latest, offset = self._latest

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
 from megasamplers._values import flag, optional_whole, whole
+from megasamplers.documents.shard_file import Ranges, ShardFile
+from megasamplers.documents.store import Piece, Text
 from megasamplers.errors import SamplerConfigError
 
 MASKS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask", "create_attention_mask")
+OPTIONS = ("seed", "eod_token", *MASKS, "pad_token")
 
 
 class EqualRows(Dataset[dict[str, torch.Tensor]]):
-    """ChunkedDataset describes the options."""
+    """Each epoch is a stream of inputs, which is cut into rows. ChunkedDataset describes the options."""
 
+    file: ShardFile
     collate_fn = None
     """None, because torch's own will do."""
 
@@ -57,6 +62,36 @@ class EqualRows(Dataset[dict[str, torch.Tensor]]):
 
     def get_in_epoch(self, index: int, epoch: int) -> dict[str, torch.Tensor]:
         raise NotImplementedError
+
+    def stretches(self, ranges: Ranges, epoch: int) -> list[list[Piece]]:
+        """Those ranges of an epoch's stream, as stretches of text. Each ends with a token that is only a label."""
+        raise NotImplementedError
+
+    def places(self, start: int, stop: int, epoch: int) -> list[tuple[int, int]]:
+        """Ranges of an epoch's stream that hold all of those tokens of the file, as inputs and as labels."""
+        raise NotImplementedError
+
+    def row_from(self, ranges: Ranges, epoch: int) -> dict[str, torch.Tensor]:
+        """The row with those inputs, however many they are. Each stretch begins a document."""
+        stretches = self.stretches(ranges, epoch)
+        text, targets, weights = self._read([piece for stretch in stretches for piece in stretch])
+        inputs = (sum(stop - start for _, start, stop, _ in stretch) - 1 for stretch in stretches[:-1])
+        return self._row(text, targets, weights, self._padding(text), list(accumulate(inputs)))
+
+    def size_of(self, ranges: Ranges, epoch: int) -> tuple[int, int]:
+        """For that row, the sum of the lengths that attention spans, and the sum of their squares."""
+        lengths = [sum(stop - start for start, stop in ranges)]
+        if self.reset_attention_mask:
+            lengths = [length for stretch in self.stretches(ranges, epoch) for length in self._lengths_in(stretch)]
+        return sum(lengths), sum(length**2 for length in lengths)
+
+    def _lengths_in(self, stretch: list[Piece]) -> list[int]:
+        *lengths, last = (stop - start for _, start, stop, _ in stretch)
+        return [*lengths, last - 1]
+
+    def _read(self, pieces: list[Piece]) -> Text:
+        tokens, weights = self.file.read([(offset, offset + stop - start) for _, start, stop, offset in pieces])
+        return Text(tokens, tokens, weights)
 
     def _padding(self, text: np.ndarray) -> np.ndarray | None:
         if self.pad_token is not None:
@@ -111,6 +146,16 @@ class EqualRows(Dataset[dict[str, torch.Tensor]]):
 
 
 _BUT_LAST, _BUT_FIRST = slice(-1), slice(1, None)
+
+
+def turned(ranges: Ranges, offset: int, ring: int) -> list[tuple[int, int]]:
+    """Each range, that much further round a ring. One that passes the ring's end becomes two."""
+    found = []
+    for low, high in ranges:
+        start = (low + offset) % ring
+        stop = start + high - low
+        found += [(start, stop)] if stop <= ring else [(start, ring), (0, stop - ring)]
+    return found
 
 
 @functools.lru_cache(8)

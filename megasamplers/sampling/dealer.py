@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,6 +35,7 @@ class Batch(NamedTuple):
     consumed_samples: int
     indices: list[int]
     epochs: list[int]
+    recipes: Mapping[int, Any] | None = None  # For the dataset, by index: how to make rows that it doesn't have.
 
 
 def deal(plan: Plan, share: range, start: int, stop: int) -> Iterator[Dealt]:

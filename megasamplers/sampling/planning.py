@@ -17,7 +17,7 @@ from megasamplers.sampling.token_budget import plan_by_budget
 
 def make_plan(settings: Settings, ranks: int, count: int, past: Plan | None) -> Plan:
     """The plan for this many ranks from `count` on, which continues `past` if there is one. It changes nothing."""
-    settings = settings.ordering.adjusted(settings, ranks, count)
+    settings = settings.ordering.adjusted(settings, ranks, count, past)
     if past and past.epoch_end != settings.epoch_end:
         raise mismatch("how an epoch ends (drop_last, padding or evaluation)", past.epoch_end, settings.epoch_end)
     plan = (plan_by_budget if settings.micro_batch_size is None else _plan_by_size)(settings, ranks, count, past)

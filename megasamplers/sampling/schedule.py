@@ -33,6 +33,8 @@ class BatchSchedule:
     [0, 4, 8, 12, 20, 28]
     """
 
+    in_tokens: tuple[int, Sequence[tuple[int, int]]] | None = None  # The seq_length and thresholds it was parsed from.
+
     def __init__(self, thresholds: Iterable[Sequence[int]]) -> None:
         given = pairs("thresholds", thresholds)
         whole("the number of batch sizes in the schedule", len(given), 1, _MAX_STAGES)
@@ -96,8 +98,10 @@ class BatchSchedule:
             if entry.count(":") != 1:
                 raise SamplerConfigError(f"The schedule's entry {shown(entry)} must be THRESHOLD:SIZE, like 250B:1536.")
             threshold, size = (_amount(f"in the schedule's entry {shown(entry)}, a value", x) for x in entry.split(":"))
-            thresholds.append((threshold // (seq_length or 1), size))
-        return cls(thresholds)
+            thresholds.append((threshold, size))
+        schedule = cls([(threshold // (seq_length or 1), size) for threshold, size in thresholds])
+        schedule.in_tokens = (seq_length, sorted(thresholds)) if seq_length else None
+        return schedule
 
     def size_at(self, consumed_samples: int) -> int:
         """The size of a step that begins at this count."""

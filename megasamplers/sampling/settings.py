@@ -51,7 +51,7 @@ class Ordering:
     def total_samples(self) -> int:
         raise NotImplementedError
 
-    def adjusted(self, settings: Settings, ranks: int, count: int) -> Settings:
+    def adjusted(self, settings: Settings, ranks: int, count: int, past: Plan | None) -> Settings:
         """The settings to plan by."""
         return settings
 

@@ -362,10 +362,15 @@ def order_over(sizes, longest_lane=256):
     return MixSettings(0, [Source("all", shards, longest_lane)], {0: np.ones(1)}, None).order()
 
 
+def lane_of(order, shard, epoch):
+    now = order.account.standing
+    return now.lanes(np.array([shard]), np.array([now.counts_in(shard, epoch)[-1]]))[0]
+
+
 @pytest.mark.parametrize("topic", ["every other shard", "the first half", "stretches of 300 rows"])
 def test_the_steps_of_a_corpus_sorted_by_topic_are_mixed_as_a_full_shuffles_are(topic):
     order, size = order_over([8192] * 2048), 1024
-    assert order.lane_of(0, 0) == 256
+    assert lane_of(order, 0, 0) == 256
     width = {"every other shard": 8192, "the first half": 2**23, "stretches of 300 rows": 300}[topic]
     for start in (0, 2**23):
         shares = (order.take(range(start, start + 200 * size)).reshape(-1, size) // width % 2).mean(axis=1)
@@ -392,7 +397,7 @@ def test_an_epoch_keeps_its_lanes_when_its_source_grows(monkeypatch):
     one = loader(state)
     assert is_each_once(before, rows(one, 33))
     order = one.batch_sampler.order
-    assert [order.lane_of(*pair) for pair in ((0, 0), (2, 0), (0, 1))] == [4, 8, 8]
+    assert [lane_of(order, *pair) for pair in ((0, 0), (2, 0), (0, 1))] == [4, 8, 8]
 
 
 def test_state_grows_with_the_shards_and_the_edits_but_not_with_both():

@@ -18,6 +18,11 @@ def shard(tmp_path):
     return opened(write_shard(tmp_path / "a", DOCS))
 
 
+def inputs_of(rows, index, epoch):
+    stretches = rows.stretches([(index * rows.seq_length, (index + 1) * rows.seq_length)], epoch)
+    return [(start, start + tokens - 1) for ((_, _, tokens, start),) in stretches]
+
+
 @pytest.mark.parametrize("span", [None, (5, 48), (9, 17), (3, 4), (3, 3)])
 @pytest.mark.parametrize("length", [1, 7, 42])
 def test_an_epoch_gives_inputs_once_and_finds_their_rows(shard, span, length):
@@ -26,19 +31,22 @@ def test_an_epoch_gives_inputs_once_and_finds_their_rows(shard, span, length):
     for epoch in range(3):
         given = [rows.get_in_epoch(index, epoch) for index in range(len(rows))]
         inputs = [(row["tokens"] - 1).tolist() for row in given]
-        assert inputs == [[n for pair in rows.ranges(index, epoch) for n in range(*pair)] for index in range(len(rows))]
+        assert inputs == [
+            [n for pair in inputs_of(rows, index, epoch) for n in range(*pair)] for index in range(len(rows))
+        ]
         assert all(row["labels"].equal(row["tokens"] + 1) for row in given)
         assert len({n for row in inputs for n in row if first <= n < stop - 1}) == len(rows) * length
         for start in range(60):
             for end in (start, start + 1, start + 9, 999):
                 holding = [i for i, row in enumerate(inputs) if any(start <= n + k < end for n in row for k in (0, 1))]
-                assert rows.rows_holding(start, end, epoch) == holding
+                found = {token // length for pair in rows.places(start, end, epoch) for token in range(*pair)}
+                assert sorted(found - {len(rows)}) == holding
 
 
 def test_offsets_follow_the_seed_the_epoch_and_the_content_alone(tmp_path):
     def starts(name, tokens, format="npy", **options):
         rows = ContiguousRows(opened(write_shard(tmp_path / name, [tokens], format)), 7, **options)
-        return [rows.ranges(0, epoch)[0][0] for epoch in (0, 1, 2, 0)]
+        return [inputs_of(rows, 0, epoch)[0][0] for epoch in (0, 1, 2, 0)]
 
     tokens = np.arange(5000)
     assert starts("a", tokens) == starts("b", tokens, "megatron") == [562, 300, 852, 562]
@@ -56,19 +64,18 @@ def test_without_offsets_they_are_the_unshuffled_chunked_rows(tmp_path, options)
 
 
 def test_a_seam_begins_a_document(shard):
-    rows = ContiguousRows(shard.excluding([(31, 32)], 99), 6, span=(0, 40), eod_token=99, pad_token=3, **MASKS)
-    row = as_arrays([rows.row_from([(0, 2), (30, 33), (10, 11)])])[0]
+    rows = ContiguousRows(
+        shard.excluding([(31, 32)], 99), 6, span=(0, 40), offsets=False, eod_token=99, pad_token=3, **MASKS
+    )
+    row = as_arrays([rows.row_from([(0, 2), (30, 33), (10, 11)], 0)])[0]
     assert (row["tokens"].tolist(), row["labels"].tolist()) == ([1, 2, 31, 99, 33, 11], [2, 0, 99, 33, 34, 12])
     assert (row["loss_mask"].tolist(), row["position_ids"].tolist()) == ([1, 0, 0, 0, 1, 1], [0, 1, 0, 1, 0, 0])
     assert (~row["attention_mask"][0]).sum(axis=1).tolist() == [1, 2, 1, 2, 1, 1]
-    for ranges in ([], [(35, 40)], [(0, 2), (4, 4)]):
-        with pytest.raises(ms.SamplerConfigError, match="within 0:39"):
-            rows.row_from(ranges)
 
 
 def test_sizes_follow_the_documents_where_attention_does(shard):
     rows, owner = ContiguousRows(shard, 16, eod_token=0, **MASKS), np.repeat(range(12), [*map(len, DOCS)])
-    parts = [[np.bincount(owner[slice(*pair)]) for pair in rows.ranges(index, 1)] for index in range(len(rows))]
+    parts = [[np.bincount(owner[slice(*pair)]) for pair in inputs_of(rows, index, 1)] for index in range(len(rows))]
     sizes = rows.row_sizes(np.arange(len(rows)), np.ones(len(rows), int))
     assert sizes.tolist() == [[16, sum((part**2).sum() for part in row)] for row in parts]
 

@@ -32,6 +32,7 @@ class JobCorpus(Corpus):
 
     sampler_settings: dict[str, Any]  # Of the training part: the keys that are left for its sampler.
     held_out = ""  # Of the training part: a digest of the other parts, if they list shards.
+    script_differs: str | None = None  # Of the training part: how the script's own datasets depart from the arguments.
     pad_token = _NO_TOKEN
 
     def get_in_epoch(self, index: int, epoch: int) -> Any:
@@ -74,6 +75,7 @@ def build_corpus(job: Job, settings: dict[str, Any], sizes: Any, tokenizer: Any)
         "pad_token", config.pop("pad_token", _pad_token(tokenizer, job["allow_ambiguous_pad_tokens"])), -(2**63)
     )
     train = _part(config, "train", pad)
+    train.megatron_cache = job["data_cache_path"] or ""
     train.sampler_settings = {key: value for key, value in config.items() if key not in _ROW_KEYS}
 
     parts: list[Any] = [train]

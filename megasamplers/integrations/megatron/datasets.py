@@ -15,7 +15,7 @@ from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.integrations.megatron.corpus import build_corpus
 from megasamplers.integrations.megatron.refusals import allows
 from megasamplers.integrations.megatron.saved import Saved, reads_in_order, skipped_samples
-from megasamplers.megatron_data.arguments import LISTS
+from megasamplers.megatron_data.arguments import LISTS, data_paths, paths_and_weights
 
 Provide = Callable[[Callable[[Any], Any]], Any]  # Calls the script's provider, with a change to Megatron's sizes.
 
@@ -36,12 +36,17 @@ def build_datasets(
     if settings.get("name") == "corpus":
         if flag := next((name.replace("_", "-") for name in _OTHER_ROWS if job[name]), None):
             raise SamplerConfigError(f"name=corpus can't give the rows that --{flag} needs. Drop one.")
-        if not allows(settings, "other_rows") and (other := _other_rows(provide)):
+        other, unbuilt = (None, None) if allows(settings, "other_rows") else _other_rows(provide)
+        if other:
             raise SamplerConfigError(
                 f"name=corpus gives the rows of a plain GPTDataset in place of the script's, but {other}.\nLeave name "
                 "out. If the model is to train on GPT's rows, give allow=[other_rows]."
             )
-        return build_corpus(job, settings, sizes(), tokenizer())
+        parts = build_corpus(job, settings, sizes(), tokenizer())
+        parts[0].script_differs = (
+            "may have datasets of its own" if unbuilt is None else unbuilt.differs(job, sizes()[0])
+        )
+        return parts
     extra = skipped_samples(job, settings, saved)
     if not extra or not reads_in_order(job, settings):  # A longer shuffle would be another shuffle.
         return provide(lambda asked: asked)
@@ -96,29 +101,44 @@ def _equal(one: Any, other: Any) -> bool:
 class _Unbuilt(list[Any]):
     """Stands for a dataset of Megatron's builder. Building it would take the time that a corpus is meant to save."""
 
-    def __init__(self, kind: type) -> None:
-        self.kind = kind
+    def __init__(self, kind: type, sizes: Any, is_built_on_rank: Any, config: Any) -> None:
+        self.kind, self._samples, self._config = kind, sizes[0], config
+
+    def differs(self, job: Job, samples: int) -> str | None:
+        """How it departs from what pretrain_gpt.py makes of the job's arguments, and of that number of samples."""
+        config = self._config
+        made = config.random_seed, config.sequence_length, self._samples, config.add_extra_token_to_sequence
+        if made != (job["seed"], job["seq_length"], samples, True):
+            return "chooses its dataset's seed, length or size by itself"
+        if not (blend := config.blend or (config.blend_per_split or [None])[0]):
+            return None
+        lists, split = data_paths(job.arguments)
+        words = [word for pair in zip(blend[1], blend[0], strict=True) for word in pair] if blend[1] else blend[0]
+        theirs, usual = (
+            paths_and_weights([str(word).strip() for word in one]) for one in (words, lists["train"] or ())
+        )
+        return None if (theirs, config.split) == (usual, split) else "chooses its files, weights or split by itself"
 
 
-def _other_rows(provide: Provide) -> str | None:
-    """Asks the script for its training set, and says how its rows differ from GPT's, if they may."""
+def _other_rows(provide: Provide) -> tuple[str | None, _Unbuilt | None]:
+    """Asks the script for its training set: how its rows differ from GPT's, if they may, and what it would build."""
     gpt = importlib.import_module("megatron.core.datasets.gpt_dataset")
 
-    def note(self: Any, cls: type, *_: Any, **__: Any) -> None:
-        self.cls = cls
+    def note(self: Any, cls: type, sizes: Any, is_built_on_rank: Any, config: Any) -> None:
+        self.wanted = cls, sizes, is_built_on_rank, config
 
-    with replaced(_builder(), __init__=note, build=lambda self: [_Unbuilt(self.cls) for _ in range(3)]):
+    with replaced(_builder(), __init__=note, build=lambda self: [_Unbuilt(*self.wanted) for _ in range(3)]):
         try:
             dataset = _training_set(provide)
             if isinstance(dataset, _Unbuilt):
                 plain = dataset.kind in (gpt.GPTDataset, gpt.MockGPTDataset)
-                return None if plain else f"the script builds a {dataset.kind.__name__}"
+                return None if plain else f"the script builds a {dataset.kind.__name__}", dataset
             row = None if dataset is None else dataset[0]
         except Exception as error:  # Such as in a wrapper round a dataset that wasn't built.
-            return f"the script's own are unknown, because asking for one gave {error!r}"
+            return f"the script's own are unknown, because asking for one gave {error!r}", None
     if row is None or (isinstance(row, Mapping) and {"tokens"} <= row.keys() <= _GPT_KEYS):
-        return None
-    return f"its rows {f'have {list(row)}' if isinstance(row, Mapping) else f'are of type {type(row).__name__}'}"
+        return None, None
+    return f"its rows {f'have {list(row)}' if isinstance(row, Mapping) else f'are of type {type(row).__name__}'}", None
 
 
 def _training_set(provide: Provide) -> Any:

@@ -61,15 +61,12 @@ class MegatronLM:
 
     def _job(self) -> Job:
         args = self._training.get_args()
-        return self._as_job(vars(args), args.iteration)
-
-    def _as_job(self, arguments: dict[str, Any], iteration: int) -> Job:
-        return Job.of(arguments, iteration, corpus=self._settings.get("name") == "corpus")
+        return Job.of(vars(args), args.iteration, corpus=self._settings.get("name") == "corpus")
 
     def _saved(self, job: Job) -> Saved:
         if self._saved_arguments is None:
             return Saved()
-        record, stock = self._saved_arguments.get(RECORD), self._as_job(self._saved_arguments, job.iteration)
+        record, stock = self._saved_arguments.get(RECORD), Job.of(self._saved_arguments, job.iteration, corpus=False)
         if record is None and list_file(stock.arguments):
             roots = (job["load"], f"{job['load']}/non_persistent", job["non_persistent_global_ckpt_dir"])
             folders = (Path(f"{root}/iter_{job.iteration:07d}") for root in roots if root)

@@ -8,17 +8,22 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from megasamplers.config.megatron import Job
+from megasamplers.config.megatron import Job, read_record
+from megasamplers.corpus.takeover import as_corpus, refusal
 from megasamplers.documents.indexed import IndexedDocuments
 from megasamplers.errors import SamplerConfigError, StateMismatchError
+from megasamplers.integrations.megatron.corpus import JobCorpus
 from megasamplers.integrations.megatron.refusals import allows
+from megasamplers.integrations.megatron.saved import Saved
 from megasamplers.megatron_data.arguments import LISTS, data_paths, list_file, paths_and_weights, saved_list
 from megasamplers.megatron_data.tables import Blend, describe, parts_of
+from megasamplers.sampling.plan import Plan
+from megasamplers.sampling.state import read_count, read_plan
 
-_SAY = (
-    "Give original_data_path: the weights and files that the job had, as for --data-path, each where it lies today. "
-    "If the files are deleted, allow=[unchecked_edit] goes on without a check."
+_WHERE = (
+    "Give original_data_path: the weights and files that the job had, as for --data-path, each where it lies today."
 )
+_SAY = f"{_WHERE} If the files are deleted, allow=[unchecked_edit] goes on without a check."
 _UNDO = "Make no edit until the launcher has saved a checkpoint, or give allow=[unchecked_edit]."
 
 
@@ -47,13 +52,53 @@ def stocks_blend(dataset: Any, job: Job, stock: Job | None, settings: Mapping[st
         raise
 
 
-def _list_of(stock: Job, job: Job, given: list[str] | None) -> list[str]:
+def past_for_corpus(corpus: JobCorpus, job: Job, saved: Saved, settings: Mapping[str, Any]) -> tuple[Plan, int]:
+    """What a job without name=corpus has read, as the past of this corpus, and its count."""
+    stock, unchecked = saved.job, allows(settings, "unchecked_edit")
+    if stock and stock.first_iteration:
+        raise refusal(f"it is in a phase that began at iteration {stock.first_iteration}, and earlier ones are unknown")
+    if saved.record is not None:
+        record = read_record(saved.record)
+        past, count, folder = read_plan(record.state), read_count(record.state), record.folder
+    elif stock is None:
+        raise refusal("its arguments weren't found in the checkpoint")
+    else:
+        past, count, folder = (
+            _stocks_past(stock, job, None if unchecked else corpus.script_differs, settings),
+            stock.position,
+            "",
+        )
+    cache = (stock and stock["data_cache_path"]) or ""
+    cache = cache and os.path.abspath(os.path.join(folder, cache))
+    return as_corpus(past, count, corpus, corpus.sampler_settings["seed"], cache, folder, unchecked), count
+
+
+def _stocks_past(stock: Job, job: Job, script_differs: str | None, settings: Mapping[str, Any]) -> Plan:
+    """Under name=corpus no dataset of Megatron's is built, so there is none to compare with."""
+    if stock["dataloader_type"] != "single":
+        raise refusal(f"it had --dataloader-type {stock['dataloader_type']}, and only single reads each file in order")
+    if flag := next((name for name in ("sft", "fim_data", "mock_data") if stock[name]), None):
+        raise refusal(f"it had --{flag.replace('_', '-')}")
+    if script_differs:
+        raise refusal(
+            f"the script {script_differs}, so the checkpoint's arguments may not say what it has read",
+            "Resume under the launcher without name, save a checkpoint, and take that one over.",
+        )
+    words = _list_of(stock, job, settings.get("original_data_path"), _WHERE)
+    try:
+        blend = _with_list(stock, words).blend(IndexedDocuments)
+    except SamplerConfigError as error:
+        raise refusal(f"a file of it can't be read: {str(error).splitlines()[0].rstrip('.')}", _WHERE) from None
+    return stock.past(blend, blend.size, {})
+
+
+def _list_of(stock: Job, job: Job, given: list[str] | None, remedy: str = _SAY) -> list[str]:
     """Stock's weights and paths, with each file where it lies today."""
     try:
         saved = saved_list(stock.arguments, stock.saved_at)
     except SamplerConfigError as error:
         if given is None:
-            raise _unknown(str(error).rstrip("."), _SAY) from None
+            raise _unknown(str(error).rstrip("."), remedy) from None
         return given
     if given is None:
         gone = not all("://" in path or os.path.exists(f"{path}.idx") for path in paths_and_weights(saved)[0])

@@ -6,28 +6,30 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, repeat
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
 from megasamplers.config.megatron import Job, Record, read_record
-from megasamplers.corpus.config import train_samples_in
+from megasamplers.corpus.order import CorpusOrder
+from megasamplers.corpus.takeover import describe_takeover
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.integrations.megatron.corpus import JobCorpus
 from megasamplers.integrations.megatron.external import ExternalIterator, forgotten_resume
 from megasamplers.integrations.megatron.patching import unknown_version
 from megasamplers.integrations.megatron.refusals import LAUNCHER_KEYS, DataEnd, allows
 from megasamplers.integrations.megatron.saved import Saved, live_sizes, reads_in_order, skipped_samples
-from megasamplers.integrations.megatron.takeover import stocks_blend
+from megasamplers.integrations.megatron.takeover import past_for_corpus, stocks_blend
 from megasamplers.loading.loader import ResumableLoader
 from megasamplers.loading.options import options_in, options_of
 from megasamplers.megatron_data.calculator import check_sizes, global_calculator
 from megasamplers.megatron_data.edits import MegatronIdentity
 from megasamplers.megatron_data.spare import WithSpareRows, stand_ins
 from megasamplers.megatron_data.tables import describe, parts_of
+from megasamplers.orders.base import as_skipping
 from megasamplers.sampling.sampler import control_of
-from megasamplers.sampling.schedule import BatchSchedule
+from megasamplers.sampling.schedule import BatchSchedule, tokens_in
 from megasamplers.sampling.state import write_state
 from megasamplers.sampling.steps import Steps
 
@@ -123,7 +125,8 @@ class TrainingData(Iterator[Any]):
         job, dataset, name = self.job, self._dataset, self.settings.get("name")
         if isinstance(dataset, JobCorpus):
             data = f"{len(dataset)} rows from {len(dataset.names)} sources (the mix and the run's length may change)"
-            rows = train_samples_in(None, self.settings.get("train_tokens"), job["seq_length"])
+            clock = cast(CorpusOrder, as_skipping(self._cursor.plan.order).order).clock
+            rows = (tokens := self.settings.get("train_tokens")) and clock.floor(tokens_in("train_tokens", tokens))
             if rows and abs(rows - job.samples) >= job["global_batch_size"]:
                 _say(f"train_tokens is {rows} rows, but Megatron's arguments end the run, after {job.samples}.")
         else:
@@ -174,7 +177,12 @@ class TrainingData(Iterator[Any]):
                 if self.job.iteration and saved.record is not None:  # A phase begins.
                     self._check_kind(read_record(saved.record))
                 return "the data starts afresh"
-            how = self._take_over(saved) if saved.record is None else self._load(read_record(saved.record))
+            record = None if saved.record is None else read_record(saved.record)
+            has_read = record or not saved.job or saved.job["consumed_train_samples"]
+            if self._record.corpus and has_read and not (record and record.corpus):
+                how = self._go_on_as_corpus(saved, record)
+            else:
+                how = self._load(record) if record else self._take_over(saved)
         except StateMismatchError as error:
             if self._strict:
                 raise
@@ -223,6 +231,15 @@ class TrainingData(Iterator[Any]):
         if record.held_out not in ("", self._record.held_out):
             return "the checkpoint's state, but the held-out shards have changed, and so will the losses on them"
         return "the checkpoint's state"
+
+    def _go_on_as_corpus(self, saved: Saved, record: Record | None) -> str:
+        past, count = past_for_corpus(self._dataset, self.job, saved, self._keys)
+        self.loader.load_state_dict(write_state(past, count))
+        if record:
+            self._record.unknown_steps = record.unknown_steps
+        elif saved.job:
+            self._record.unknown_steps = saved.job.past_steps()[1]
+        return describe_takeover(control_of(self.loader.batch_sampler).plan, count)
 
     def _take_over(self, saved: Saved) -> str:
         stock = saved.job
