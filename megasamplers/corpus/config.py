@@ -82,14 +82,14 @@ class _Keys(NamedTuple):
 
 
 def corpus_sampler(
-    corpus: Corpus, micro_batch_size: int, seed: int = 0, part: str | None = None, unedited: Any = False, **extras: Any
+    corpus: Corpus, micro_batch_size: int, seed: int = 0, part: str | None = None, unedited: Any = None, **extras: Any
 ) -> CorpusSampler | HeldOutSampler:
     from megasamplers.corpus.data_path import part_named
 
     seed, keys = whole("seed", seed, 0, 2**64 - 1), _Keys(*(extras.pop(key, None) for key in _Keys._fields))
     keys = keys._replace(row_length=optional_whole("seq_length", keys.row_length, 1))
     if part_named(part or corpus.part or "train") == "train":
-        mix_of, unedited = functools.partial(_mix, seed, keys), flag("unedited", unedited)
+        mix_of, unedited = functools.partial(_mix, seed, keys), unedited is not None and flag("unedited", unedited)
         return CorpusSampler(corpus, mix_of, unedited, micro_batch_size=micro_batch_size, **extras)
     # One config serves all parts, and what it says about the course of the run is for training alone.
     options = {key: value for key, value in extras.items() if key in _HELD_OUT_KEYS}

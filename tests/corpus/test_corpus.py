@@ -259,7 +259,6 @@ def on_disk(data_path, **config):
     ("config", "message"),
     [
         ({"seed": 1}, "seed was 0, and is 1"),
-        ({"seq_length": 4}, "seq_length was 8"),
         ({"split": "9,1"}, "split was"),
         ({"packing": "best_fit", "oversized": "skip"}, "packing was"),
     ],

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from megasamplers.corpus import standing
 from tests.corpus.test_shards import BOTH, SIZE, _two_folders, loader, order_over, rows  # noqa: F401
 from tests.support.shards import APART, write_unique
 
@@ -32,3 +33,10 @@ def test_shards_give_the_rows_that_they_always_have_and_state_of_format_3_loads(
     one = loader(frozen["state"], **BOTH, weights={"web": 1, "code": 1}, split="9,1", exclude={"web/a": "all"})
     assert rows(one, 40)[::10, 0].tolist() == frozen["then"]
     assert order_over([200_003, 100_004]).take(frozen["positions"]).tolist() == frozen["lanes"]
+
+
+def test_rows_that_were_cut_anew_are_those_that_they_always_were(monkeypatch):
+    frozen = json.loads((FIXTURES / "shards-v3.json").read_text())
+    monkeypatch.setattr(standing, "LANES", 16)
+    one = loader(frozen["cut"], data_path="web code/c", seq_length=40, longer_rows="join")
+    assert rows(one, 2)[:, ::13].tolist() == frozen["cut again"]

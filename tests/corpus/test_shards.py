@@ -147,7 +147,7 @@ def test_a_shard_that_has_given_nothing_may_change_in_any_way():
     assert np.array_equal(rows(one, 2), rows(other, 2))
 
 
-@pytest.mark.parametrize("edit", [{"split": "8,1,1"}, {"seq_length": 8}, {"packing": "best_fit", "seq_length": 64}])
+@pytest.mark.parametrize("edit", [{"split": "8,1,1"}, {"packing": "best_fit", "seq_length": 64}])
 def test_other_rows_from_a_read_shard_are_refused(edit):
     _, state = begun(split="9,1,0")
     with pytest.raises(ms.StateMismatchError, match="has its rows made in another way"):

@@ -11,9 +11,13 @@ import numpy as np
 import pytest
 
 import megasamplers as ms
+from megasamplers.documents.indexed import IndexedStore
 from megasamplers.megatron_data.arguments import blend_from
+from megasamplers.megatron_data.cache import Cache
 from megasamplers.megatron_data.spare import WithSpareRows
 from megasamplers.megatron_data.tables import describe, parts_of
+from megasamplers.rows.equal import OPTIONS
+from megasamplers.rows.megatron import MegatronRows
 from megasamplers.sampling.sampler import cursor_of
 from tests.support.megatron_data import SOURCES, VOCABULARY, write_documents, write_sources
 from tests.support.processes import run_ranks
@@ -73,10 +77,13 @@ def test_the_tables_worked_out_from_the_arguments_give_megatrons_rows():
                 blend = blend_from(arguments, samples, IndexedDataset)
                 assert blend == describe(dataset)
                 for source, part in zip(blend.sources, parts_of(dataset), strict=True):
-                    rows = source.spans(part.dataset.sequence_lengths, range(len(part)))
-                    for row, spans in enumerate(rows):
-                        found = np.concatenate([part.dataset[document][start:stop] for document, start, stop in spans])
-                        assert found.tolist() == [*tokens(part, [row]), part[row]["labels"][-1]]
+                    file, options = IndexedStore(source.path).file, dict.fromkeys(OPTIONS, False)
+                    options |= {"seed": 0, "eod_token": None, "pad_token": None}
+                    for tables in (None, Cache([]).find_or_build(source, source.path, lambda: 1 / 0)):
+                        rows = MegatronRows(file, source, tables, **options)
+                        for row in range(0, len(part), 3):
+                            found = rows.row_from([(7 * row, 7 * row + 7)], 0)
+                            assert all(found[key].equal(part[row][key]) for key in ("tokens", "labels"))
                     kinds.add((min(source.epochs, 3), source.last_epoch_apart))
                 if len(blend.sources) > 1:
                     in_python = blend.draws_after(np.zeros(len(blend.sources)), len(dataset))

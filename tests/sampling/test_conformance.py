@@ -185,9 +185,10 @@ def test_a_refused_state_leaves_even_the_running_pass_alone(kind):
     next(walk)
     good = sampler.state_dict()
     truncated = [{key: value for key, value in good.items() if key != lost} for lost in good]
+    take(other := kind(total=70), 8)  # A corpus would go on from data that has given nothing.
     for bad in [
-        kind(total=70).state_dict(),
-        {**good, "version": good["version"] + 1},
+        other.state_dict(),
+        {**good, "version": 4},
         {**good, "consumed_samples": -1},
         None,
         *truncated,
