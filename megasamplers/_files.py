@@ -9,15 +9,23 @@ from typing import Any
 
 import yaml
 
+from megasamplers._urls import is_url
 from megasamplers._values import MAX_BYTES, MAX_DEPTH, check_size, shown
 from megasamplers.errors import SamplerConfigError
+from megasamplers.remote.access import survey, surveying
+from megasamplers.remote.files import RemoteFile
 
 
 def read_text(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> str:
     """A file's text, with no byte-order mark and with Unix line ends."""
     try:
-        with open(os.path.expanduser(path), "rb") as file:
-            data = file.read(max_bytes + 1)
+        if is_url(str(path)):
+            with surveying(survey().access) as access:
+                remote = RemoteFile.at(access.taking_secrets(str(path)))
+            data = remote.read([(0, min(remote.size, max_bytes + 1))])
+        else:
+            with open(os.path.expanduser(path), "rb") as file:
+                data = file.read(max_bytes + 1)
     except OSError as error:
         raise SamplerConfigError(f"Can't read {path}: {error.strerror}.") from None
     if len(data) > max_bytes:

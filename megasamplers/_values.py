@@ -10,13 +10,16 @@ import reprlib
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from decimal import Decimal, InvalidOperation
+from itertools import islice
 from typing import Any
 
+from megasamplers._urls import without_secrets
 from megasamplers.errors import SamplerConfigError
 
 MAX_SAMPLES = 2**62
 MAX_GLOBAL_BATCH = 2**24
 MAX_DEPTH = 64
+_SECRET = re.compile(r"storage_options|secret|password|credential|authorization|^(key|token)$|_key", re.IGNORECASE)
 MAX_BYTES = 16 * 2**20
 
 _MAX_EXPONENT = 400  # Past any float. "1e999999999" must be refused before it is turned into an integer.
@@ -27,7 +30,17 @@ def shown(value: Any) -> str:
     """A repr short enough for an error message."""
     if isinstance(value, int) and value.bit_length() > 128:
         return f"<a number of {value.bit_length()} bits>"
-    return repr(value) if isinstance(value, str) and len(value) < 200 else reprlib.repr(value)
+    return repr(without_secrets(value)) if isinstance(value, str) and len(value) < 200 else _Shortened().repr(value)
+
+
+class _Shortened(reprlib.Repr):
+    """Secrets go first, because a part of one could no longer be recognised."""
+
+    def repr_str(self, x: str, level: int) -> str:
+        return super().repr_str(without_secrets(x[:10_000]) + x[10_000:], level)
+
+    def repr_dict(self, x: dict[Any, Any], level: int) -> str:
+        return super().repr_dict({key: "..." if _SECRET.search(str(key)) else x[key] for key in islice(x, 100)}, level)
 
 
 def differences(saved: Any, current: Any, name: str = "the fingerprint") -> Iterator[str]:

@@ -1,5 +1,7 @@
 """The errors that this package raises."""
 
+from megasamplers._urls import without_secrets
+
 
 class SamplerConfigError(ValueError, RuntimeError):
     """An argument, config or file can't be used. The message names the cause and the remedy.
@@ -10,6 +12,9 @@ class SamplerConfigError(ValueError, RuntimeError):
     Traceback (most recent call last):
     megasamplers.errors.SamplerConfigError: total_samples=0 ...
     """
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(without_secrets(one) if isinstance(one, str) else one for one in arguments))
 
 
 class StateMismatchError(SamplerConfigError):

@@ -11,6 +11,7 @@ from megasamplers._values import choice, flag, optional_whole, shown, suggestion
 from megasamplers.corpus.data_path import Entry, in_part, read_entries
 from megasamplers.corpus.listing import Cut, cuts_of, entries_in
 from megasamplers.corpus.shards import Shards
+from megasamplers.corpus.sharing import for_each
 from megasamplers.documents.indexed import IndexedDocuments
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders.blended import MAX_SOURCES
@@ -60,7 +61,9 @@ def build(
             shards = [cut for cut in shards if cut.file.tokens]
             if not shards and entry.paths and not exclude:
                 raise SamplerConfigError(f"The files of the source {name} hold no tokens.")
-            sources[name] = Shards([*map(shard_rows, shards)], [cut.file.name for cut in shards])
+            sources[name] = Shards(
+                _for_shards(shard_rows, shards, rows is PackedDataset), [cut.file.name for cut in shards]
+            )
         elif name not in sources:
             sources[name] = own_rows(IndexedDocuments(shards[0].file), shards[0])
         if (entry.weight or 0) < 0:
@@ -68,6 +71,17 @@ def build(
         given[name] = given.get(name, 0) + (len(sources[name]) if entry.weight is None else entry.weight)
         labels |= {name: entry.label} if entry.label else {}
     return Built(sources, given if entries[0].weight is not None or len(entries) > len(sources) else None, labels)
+
+
+def _for_shards(rows_of: Callable[[Cut], Any], cuts: list[Cut], packs: bool) -> list[Any]:
+    """Packing reads each table of documents, and a sample of the tokens for the fingerprint."""
+
+    def packed(cut: Cut) -> Any:
+        (rows := rows_of(cut)).fingerprint  # noqa: B018
+        return rows
+
+    remote = any(cut.file.is_remote for cut in cuts)
+    return for_each(packed, cuts, "Packed %d of %d shards.", remote) if packs else [*map(rows_of, cuts)]
 
 
 def _contiguous(seq_length: int, part: str, shuffle: Any = True, **options: Any) -> Callable[[Cut], ContiguousRows]:

@@ -123,7 +123,7 @@ def _mix(seed: int, keys: _Keys, corpus: Corpus) -> MixSettings:
     tokens = None if keys.train_tokens is None else tokens_in("train_tokens", keys.train_tokens)
     sources, stages = _with_longer_rows(corpus, keys.longer_rows), {0: first} | later
     return MixSettings(
-        seed, sources, stages, caps, bool(keys.stages), exponent, corpus.released_fingerprint, keys.row_length, tokens
+        seed, sources, stages, caps, bool(keys.stages), exponent, corpus.shards.as_prefixes, keys.row_length, tokens
     )
 
 

@@ -15,6 +15,7 @@ from megasamplers.corpus.list_lines import MOST_WORDS, Word, check_length, is_nu
 from megasamplers.corpus.list_paths import is_list, is_pair, is_shards, require_source, source_named
 from megasamplers.errors import SamplerConfigError
 from megasamplers.megatron_data.split import PARTS, split_ranges
+from megasamplers.remote.access import survey
 
 _BRIDGES_PAIR = re.compile(r"[(\[]\s*\[(.*)\]\s*,\s*(?:None|null|\[([^\[\]]*)\])[\s,]*[)\]]", re.DOTALL)
 
@@ -192,6 +193,7 @@ def _are_weights(text: str) -> bool:
 def _words_in_file(path: str) -> Iterator[Word]:
     try:
         check_length(text := read_text(path))
+        text = survey().access.taking_secrets(text)
         if path.lower().endswith((".json", ".yaml", ".yml")):
             yield from _words(parse_tree(text, path, path.lower().endswith(".json")) or "", may_be_file=False)
         else:

@@ -17,16 +17,15 @@ from megasamplers._values import checked_index, shown, whole
 from megasamplers.corpus.building import build, entries_of
 from megasamplers.corpus.data_path import part_named
 from megasamplers.corpus.lanes import LANE_TOKENS
-from megasamplers.corpus.records import Shard, Source
+from megasamplers.corpus.records import Recipe, Shard, Source
 from megasamplers.corpus.shards import Shards
 from megasamplers.corpus.weights import Weigher, names_in_stages
 from megasamplers.datasets.identity import check_epochs_are_kept
 from megasamplers.datasets.padded import without_loss
 from megasamplers.datasets.seeded import fetching
-from megasamplers.documents.indexed import IndexedStore
-from megasamplers.documents.shard_file import ShardFile
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders.blended import MAX_SOURCES
+from megasamplers.remote.access import Access, surveying
 from megasamplers.rows.contiguous import ContiguousRows
 from megasamplers.rows.packed import PackedDataset
 
@@ -107,7 +106,7 @@ class Corpus(Dataset[Any]):
 
         Args:
             data_path: `[weight, path, ...]` or paths alone, as a list or text; `{path: weight}`; or a file of that. A
-                path is a .bin/.idx prefix, a folder, a pattern or a token file.
+                path is a .bin/.idx prefix, a folder, a pattern, a token file or a URL.
             seq_length: The tokens in a row, or with packing the most.
             split: Megatron's "969,30,1", with the same boundaries.
             part: "train", "valid" or "test". A source whose held-out part is less than a row is left out of it.
@@ -115,7 +114,7 @@ class Corpus(Dataset[Any]):
             packing: "chunk" for ChunkedDatasets, or "best_fit" for PackedDatasets.
             weights: By name or label. They override those in `data_path`.
             exclude: For each shard, "all", or documents and ranges of tokens that the model must not see.
-            **row_options: Further arguments for those datasets.
+            **row_options: Further arguments for those datasets, and `storage_options` for the client of any URLs.
 
         Raises:
             SamplerConfigError: For an unknown option, a `data_path` that can't be read, or a missing or damaged file.
@@ -132,6 +131,11 @@ class Corpus(Dataset[Any]):
         Args:
             keys: The arguments of `from_data_path`. With `stages` or `changes`, `weights` may leave out what they name.
         """
+        with surveying(Access(keys.get("storage_options"))) as access:
+            return cls._from_keys({key: access.taking_secrets(keys[key]) for key in keys if key != "storage_options"})
+
+    @classmethod
+    def _from_keys(cls: type[T], keys: Mapping[str, Any]) -> T:
         part, weights = part_named(keys.get("part") or "train"), keys.get("weights")
         rows = {key: value for key, value in keys.items() if key not in _NOT_FOR_ROWS}
         built = build(entries_of(keys, part), part, rows.pop("seq_length", None), **rows)
@@ -141,7 +145,7 @@ class Corpus(Dataset[Any]):
                 f"No source has a whole row in its part {part}. Give that a larger share in split."
             )
         if left_out:
-            warnings.warn(f"The part {part} of {shown(left_out)} is less than a row, and is left out.", stacklevel=3)
+            warnings.warn(f"The part {part} of {shown(left_out)} is less than a row, and is left out.", stacklevel=4)
         kept = {name: source for name, source in built.sources.items() if part == "train" or len(source)}
         if part != "train" and weights:  # One config serves all parts, and they may have different sources.
             with contextlib.suppress(SamplerConfigError):
@@ -188,16 +192,16 @@ class Corpus(Dataset[Any]):
         """Whether its data may have changed although its config hasn't."""
         return any(isinstance(source, Shards) and source.datasets for source in self.sources.values())
 
-    def released_fingerprint(self, shard: int) -> Any:
-        """The `data` that a shard would have as a prefix, if it could be one."""
-        if not isinstance(rows := self.shards.datasets[shard], ContiguousRows):
-            return self.shards.records[shard].data
-        return IndexedStore(rows.file).fingerprint if rows.document_range else None
+    @cached_property
+    def remote_row_length(self) -> int:
+        """For a loader that reads ahead: the tokens in a row, or 0 if no shard is behind a URL."""
+        files = map(self.shards.file_of, range(len(self.shards.datasets)))
+        remote = [number for number, file in enumerate(files) if file and file.is_remote]
+        return self.shards.records[remote[0]].length if remote else 0
 
-    def file_of(self, shard: int) -> ShardFile:
-        """For a shard that is one."""
-        rows = self.shards.datasets[shard]
-        return rows.file if isinstance(rows, ContiguousRows) else rows.extent[0].file
+    def read_ahead(self, index: int, epoch: int, recipe: Recipe | None) -> None:
+        """For such a loader: reads what that row is made of."""
+        self.shards.read_ahead(index, epoch, recipe)
 
     def use_rows_as_saved(self, saved: Sequence[Shard]) -> bool:
         """Gives each shard the rows that it had in the release that began the run. Says whether any has changed."""

@@ -19,7 +19,7 @@ from megasamplers._values import MAX_SAMPLES
 from megasamplers.corpus.account import Account
 from megasamplers.corpus.caps import Caps
 from megasamplers.corpus.clock import Clock
-from megasamplers.corpus.matching import matched
+from megasamplers.corpus.matching import DataOf, matched
 from megasamplers.corpus.mixes import Mixes, Stage, decoded, encoded, normalised
 from megasamplers.corpus.order import CorpusOrder
 from megasamplers.corpus.records import Source
@@ -53,7 +53,7 @@ class MixSettings:
     caps: Caps | None
     stages_follow_steps: bool = False  # Whether they count trained tokens, and wait for a step to begin.
     size_exponent: float | None = None  # If the first weights are the sources' sizes to this power.
-    data_of: Callable[[int], Any] = lambda shard: None  # For `matched`.
+    data_of: DataOf = lambda numbers: [None] * len(numbers)  # For `matched`.
     row_length: int | None = None
     train_tokens: int | None = None  # If that set the length of the run in `caps`.
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from megasamplers._urls import is_url, without_secrets
 from megasamplers._values import listed, shown, suggestion, whole
 from megasamplers.documents import storage
 from megasamplers.documents.shard_file import ShardFile
@@ -75,5 +76,6 @@ def _items(path: Any, value: Any) -> list[Any]:
 
 def _real(path: str) -> str:
     """A link may be named in place of its target. A pair's prefix is no file, so its .bin is looked up."""
-    path = storage.located(path.replace("\0", ""))
+    if is_url(path := storage.located(path.replace("\0", ""))):
+        return without_secrets(path)
     return os.path.realpath(path if os.path.isfile(path) else f"{path}.bin")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 
+from megasamplers._urls import is_url
 from megasamplers._values import shown
 from megasamplers.documents.shards import is_prefix, names_shards, prefix_of
 from megasamplers.errors import SamplerConfigError
@@ -20,7 +21,8 @@ _PLACEHOLDER = re.compile(r"\$?\{\w+\}")
 
 def is_pair(path: str) -> bool:
     """Half a pair counts, so that the error can name the other half."""
-    full = os.path.expanduser(path)
+    if is_url(full := os.path.expanduser(path)):  # That is a source of shards, whatever it names.
+        return False
     return is_prefix(path) or (os.path.exists(f"{prefix_of(full)}.bin") and not os.path.exists(full))
 
 
@@ -28,6 +30,8 @@ def is_shards(path: str) -> bool:
     """Any text with a star is a pattern, so one counts only if its spaces and commas lie in a folder that exists."""
     if not names_shards(path):
         return False
+    if is_url(path):
+        return not (re.search(r"[\s,;\"']", path) or _PLACEHOLDER.search(path))
     if os.path.exists(full := os.path.expanduser(path)):
         return True
     folder = os.path.dirname(re.split(r"[*?\[]", full, maxsplit=1)[0])
@@ -40,6 +44,8 @@ def is_list(path: str) -> bool:
     """Whether it is a file of text. Raises for one that holds neither a list nor tokens."""
     if _TEXT_SUFFIX.search(path) and is_shards(path):
         raise SamplerConfigError(f"{path} is text data, not tokens. {TOKENIZE_FIRST}")
+    if is_url(path):
+        return path.lower().endswith(_LIST_SUFFIXES) and is_shards(path)
     if path.endswith(TOKEN_SUFFIXES) or not os.path.isfile(full := os.path.expanduser(path)):
         return False
     try:

@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from megasamplers._files import parse_tree
+from megasamplers._urls import is_url
 from megasamplers._values import listed, shown, suggestion
 from megasamplers.corpus.data_path import Entry
 from megasamplers.corpus.exclusions import Exclusions, without
-from megasamplers.corpus.sharing import shared
-from megasamplers.documents import storage
+from megasamplers.corpus.records import label_of
+from megasamplers.corpus.sharing import for_each, shared
+from megasamplers.documents import formats, storage
 from megasamplers.documents.indexed import IndexedStore
 from megasamplers.documents.shard_file import ShardFile
 from megasamplers.documents.shards import Found, find_shards, open_shard
 from megasamplers.errors import SamplerConfigError
+from megasamplers.remote.access import survey
+
+# Shards in stores that have been opened, by `_version`. A job opens each for training, validation and testing.
+_KNOWN: dict[str, list[Any]] = {}
 
 
 class Cut(NamedTuple):
@@ -60,42 +67,56 @@ def cuts_of(entries: list[Entry], exclude: Any, stand_in: int, is_training: bool
     """Each source's shards. One config serves all parts, so only in training must all of `exclude` be among them."""
     exclusions = Exclusions(exclude)
 
-    def opened() -> list[list[Cut]]:
-        found = [_found(entry) for entry in entries]
-        wanted = [[(shard, dtype, exclusions.of(shard)) for shard, dtype in source] for source in found]
+    remote = any(is_url(path) for entry in entries for path in entry.paths)
+
+    def opened() -> list[tuple[int, Cut, str]]:
+        paths = [(place, number) for place, entry in enumerate(entries) for number in range(len(entry.paths) or 1)]
+        found = for_each(lambda path: _found(entries[path[0]], path[1]), paths, "Listed %d of %d paths.", remote)
+        shards = [(place, *shard) for (place, _), own in zip(paths, found, strict=True) for shard in own]
+        wanted = [(*shard, items) for shard in shards if (items := exclusions.of(shard[1])) is not None]
         if is_training:
-            exclusions.refuse_unused(shard.name for source in found for shard, _ in source)
-        return [
-            [
-                _cut(without(_open(entry, *shard), items, stand_in), entry)
-                for *shard, items in source
-                if items is not None
-            ]
-            for entry, source in zip(entries, wanted, strict=True)
-        ]
+            exclusions.refuse_unused(shard.name for _, shard, _ in shards)
+        return for_each(lambda shard: open_one(*shard), wanted, "Opened %d of %d shards.", remote)
 
-    if not any(entry.paths for entry in entries):
-        return opened()
-    question = [os.getcwd(), entries, exclusions.entries, stand_in, is_training]
-    answer = shared(question, lambda: [[[cut.file.as_json(), *cut[1:]] for cut in source] for source in opened()])
-    return [
-        [
-            Cut(ShardFile.from_json(file), documents and tuple(documents), tuple(tokens))
-            for file, documents, tokens in one
-        ]
-        for one in answer
-    ]
+    def open_one(place: int, found: Found, dtype: str | None, items: list[Any]) -> tuple[int, Cut, str]:
+        entry, version = entries[place], _version(found, dtype)
+        if version in _KNOWN:
+            file = replace(ShardFile.from_json(_KNOWN[version]), excluded=())
+        else:
+            file = open_shard(found, dtype) if entry.paths else IndexedStore(entry.prefix).file
+        cut = _cut(without(file, items, stand_in), entry)
+        if file.is_remote:  # A copy, without the bytes that were read to open it.
+            cut = cut._replace(file=ShardFile.from_json(cut.file.as_json()))
+        return place, cut, version
+
+    def received() -> Iterator[tuple[int, Cut, str]]:
+        question = [os.getcwd(), entries, exclusions.entries, stand_in, is_training]
+        answer = shared(question, lambda: [[n, cut.file.as_json(), *cut[1:], version] for n, cut, version in opened()])
+        for place, file, documents, tokens, version in answer:
+            yield place, Cut(ShardFile.from_json(file), documents and tuple(documents), tuple(tokens)), version
+
+    cuts: list[list[Cut]] = [[] for _ in entries]
+    for place, cut, version in received() if any(entry.paths for entry in entries) else opened():
+        cuts[place].append(cut)
+        if version:
+            _KNOWN[version] = cut.file.as_json()
+    return cuts
 
 
-def _found(entry: Entry) -> list[tuple[Found, str | None]]:
+def _found(entry: Entry, number: int) -> list[tuple[Found, str | None]]:
     if not entry.paths:
         return [(Found(entry.prefix, storage.located(f"{entry.prefix}.bin")), None)]
-    dtypes = entry.dtypes or (None,) * len(entry.paths)
-    return [(shard, dtype) for path, dtype in zip(entry.paths, dtypes, strict=True) for shard in find_shards(path)]
+    return [(shard, entry.dtypes[number] if entry.dtypes else None) for shard in find_shards(entry.paths[number])]
 
 
-def _open(entry: Entry, found: Any, dtype: Any) -> ShardFile:
-    return open_shard(found, dtype) if entry.paths else IndexedStore(entry.prefix).file
+def _version(found: Found, dtype: str | None) -> str:
+    """For a shard in a store with ETags: a digest of what the listing says of its files."""
+    if not is_url(found.path):
+        return ""
+    beside = [f"{found.name}.idx"] if found.name != found.path else []
+    beside += [found.path + end for end in formats.DATATROVES if found.path.endswith(".ds")]
+    infos = [survey().info(path) for path in (found.path, *beside)]
+    return f"{label_of(repr([found, dtype, infos])):x}" if all(info.tag for info in infos if info) else ""
 
 
 def _cut(file: ShardFile, entry: Entry) -> Cut:

@@ -10,26 +10,28 @@ from typing import Any
 
 import numpy as np
 
+from megasamplers._urls import is_url
 from megasamplers._values import differences, shown
 from megasamplers.corpus.account import Account
 from megasamplers.corpus.records import Shard, Source
 from megasamplers.errors import StateMismatchError
 
 _OF_THE_LENGTH: tuple[str, ...] = ("seq_length", "max_length", "histogram", "joined")  # Options that change with it.
+DataOf = Callable[[list[int]], list[Any]]
 _REMEDY = "Put new documents in a file of their own, and name unwanted ones in exclude"
 
 
-def matched(today: Sequence[Source], saved: Account, turns: np.ndarray, data_of: Callable[[int], Any]) -> Account:
+def matched(today: Sequence[Source], saved: Account, turns: np.ndarray, data_of: DataOf) -> Account:
     """`saved` with today's listing, from when its sources have had those `turns`.
 
-    `data_of` works out the fingerprint of one of today's shards that has none, by its number.
+    `data_of` works out the fingerprints of some of today's shards that have none.
     """
     known, listing = _Known(saved, turns), [shard for source in today for shard in source.shards]
     # State of version 2 knows a file only by its counts and that fingerprint.
     counts = {one.data.get("tokens") for one in saved.shards if not one.content and isinstance(one.data, dict)}
-    for number, shard in enumerate(listing):
-        if shard.content and shard.data is None and shard.content.tokens in counts:
-            listing[number] = shard._replace(data=data_of(number))
+    numbers = [n for n, one in enumerate(listing) if one.content and one.data is None and one.content.tokens in counts]
+    for number, data in zip(numbers, data_of(numbers), strict=True):
+        listing[number] = listing[number]._replace(data=data)
 
     places = known.claimed(listing)
     shards, still_listed = list(saved.shards), {*places.values()}
@@ -193,4 +195,4 @@ def _sources(today: Sequence[Source], saved: Account, listed_shards: list[int]) 
 
 def _path(name: str) -> str:
     """One spelling for a shard, whatever links lead to it. No two other names get the same."""
-    return os.path.realpath(os.path.expanduser(f"{name}.idx".replace("\0", "")))
+    return name if is_url(name) else os.path.realpath(os.path.expanduser(f"{name}.idx".replace("\0", "")))

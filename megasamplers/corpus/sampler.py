@@ -203,13 +203,10 @@ class CorpusSampler(PretrainingSampler):
 
     def _check_documents(self) -> None:
         """Rows that were cut from shuffled documents need the file's table of them to the end of their epoch."""
-        known = _mix_in(self._cursor.plan).account.shards
-        for place, stream in self._in_other_streams().items():
-            rows = self.corpus.shards.datasets[stream.shard]
-            if stream.lane in (SHUFFLED, MEGATRON) and (
-                [*(getattr(rows, "document_range", None) or ())] != known[place].option("split")
-                or self.corpus.released_fingerprint(stream.shard) != known[place].data
-            ):
+        known, shards = _mix_in(self._cursor.plan).account.shards, self.corpus.shards
+        numbers = {n: one.shard for n, one in self._in_other_streams().items() if one.lane in (SHUFFLED, MEGATRON)}
+        for (place, number), data in zip(numbers.items(), shards.as_prefixes([*numbers.values()]), strict=True):
+            if (data, shards.records[number].option("split")) != (known[place].data, known[place].option("split")):
                 raise StateMismatchError(
                     f"The shard {known[place].name} is in the middle of an epoch whose rows can't be cut from it as it "
                     "is now: it has other documents, or no table of them.\nGoing on would repeat tokens. List the file "

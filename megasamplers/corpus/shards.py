@@ -14,12 +14,14 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from megasamplers._values import checked_index
-from megasamplers.corpus.records import Content, Shard, Stream
+from megasamplers.corpus.records import Content, Recipe, Shard, Stream
+from megasamplers.corpus.sharing import for_each, shared
 from megasamplers.corpus.streams import rows_of
 from megasamplers.datasets.identity import identity_of
 from megasamplers.datasets.padded import without_loss
 from megasamplers.datasets.protocols import knows_epochs
 from megasamplers.documents.indexed import IndexedStore
+from megasamplers.documents.shard_file import ShardFile
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders.base import groups
 from megasamplers.rows.chunked import ChunkedDataset
@@ -36,6 +38,7 @@ class Shards(Dataset[Any]):
         self.datasets, self.names = list(datasets), list(names)
         self.starts = list(accumulate(map(len, self.datasets), initial=0))
         self._sizers: dict[int, RowSizes] = {}
+        self._sampled: dict[int, Any] = {}
         self._streams: dict[Stream, EqualRows] = {}
 
     def __len__(self) -> int:
@@ -61,6 +64,37 @@ class Shards(Dataset[Any]):
         if stream not in self._streams:
             self._streams[stream] = rows_of(stream, self.datasets[stream.shard])
         return self._streams[stream]
+
+    def file_of(self, shard: int) -> ShardFile | None:
+        rows = self.datasets[shard]
+        store = rows.extent[0] if type(rows) in (ChunkedDataset, PackedDataset) else None
+        return rows.file if type(rows) is ContiguousRows else store.file if isinstance(store, IndexedStore) else None
+
+    def read_ahead(self, index: int, epoch: int, recipe: Recipe | None) -> None:
+        shard, row = (recipe.stream.shard, 0) if recipe else self.shard_of(index)
+        if not ((file := self.file_of(shard)) and file.is_remote):
+            return
+        rows = self.rows_of(recipe.stream) if recipe else self.datasets[shard]
+        if isinstance(rows, EqualRows):  # Its masks may be far larger than its tokens.
+            rows.text_of(recipe.ranges if recipe else [(row * rows.seq_length, (row + 1) * rows.seq_length)], epoch)
+        else:
+            rows.get_in_epoch(row, epoch)
+
+    def as_prefixes(self, shards: list[int]) -> list[Any]:
+        """The `data` that each would have as a prefix, or None if it can't be one. One rank reads for all."""
+
+        def sampled(shard: int) -> Any:
+            file = self.file_of(shard)
+            return IndexedStore(file).fingerprint if file and file.documents else None
+
+        if wanted := [shard for shard in shards if self.records[shard].data is None and shard not in self._sampled]:
+            remote = any(file and file.is_remote for file in map(self.file_of, wanted))
+            question = [self.records[shard].content for shard in wanted]
+            found = shared(
+                question, lambda: for_each(sampled, wanted, "Compared %d of %d shards with the saved ones.", remote)
+            )
+            self._sampled.update(zip(wanted, found, strict=True))
+        return [self._sampled.get(shard, self.records[shard].data) for shard in shards]
 
     def row_sizes(self, indices: np.ndarray, epochs: np.ndarray) -> np.ndarray:
         """For each row, the sum of its documents' lengths, and the sum of their squares."""

@@ -8,12 +8,19 @@ from __future__ import annotations
 import hashlib
 import json
 import sys
+import time
 import zlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from megasamplers.errors import SamplerConfigError
+from megasamplers.remote.threads import Threads
+from megasamplers.sampling.sampler import logger
 
+T = TypeVar("T")
+R = TypeVar("R")
+
+_BETWEEN_LINES = 10.0  # Seconds. The first comes after half of that.
 _PIECE = 2**22  # A TCPStore takes values of up to 8 MiB.
 
 
@@ -33,6 +40,21 @@ def shared(question: Any, answer: Callable[[], Any]) -> Any:
         _publish(store, None, str(error) if isinstance(error, SamplerConfigError) else f"Listing failed: {error!r}")
         raise
     _publish(store, found, None)
+    return found
+
+
+def for_each(function: Callable[[T], R], items: Sequence[T], progress: str, in_threads: bool) -> list[R]:
+    """A step of the start-up. If it takes long, the log shows `progress` with the counts of items done and in all."""
+    threads, found, said_at = Threads(), list[R](), time.monotonic() - _BETWEEN_LINES / 2
+    try:
+        futures = [threads.submit(function, item) for item in items] if in_threads else None
+        for result in (future.result() for future in futures) if futures else map(function, items):
+            found.append(result)
+            if time.monotonic() - said_at > _BETWEEN_LINES:
+                said_at = time.monotonic()
+                logger.warning(progress, len(found), len(items))
+    finally:
+        threads.close()
     return found
 
 

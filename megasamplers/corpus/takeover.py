@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
+from megasamplers._urls import is_url
 from megasamplers._values import shown
 from megasamplers.corpus.account import Account
 from megasamplers.corpus.clock import Clock
@@ -98,14 +99,14 @@ def _files(blend: tables.Blend, corpus: Corpus, folder: str) -> Iterator[Indexed
     """A file may have moved, so it is looked for first among today's shards that have as many tokens in use."""
     by_size: dict[int, list[ShardFile]] = {}
     for number, shard in enumerate(corpus.shards.records):
-        if shard.span and shard.content and corpus.file_of(number).documents:
-            by_size.setdefault(shard.span[1] - shard.span[0], []).append(corpus.file_of(number))
+        if shard.span and (today := corpus.shards.file_of(number)) and today.documents:
+            by_size.setdefault(shard.span[1] - shard.span[0], []).append(today)
     known: dict[str, IndexedDocuments] = {}
     for source in blend.sources:
         known |= {tables.digest(file): file for file in map(IndexedDocuments, by_size.pop(source.tokens, ()))}
         if source.data not in known:
             with contextlib.suppress(SamplerConfigError):
-                file = IndexedDocuments(source.path if "://" in source.path else os.path.join(folder, source.path))
+                file = IndexedDocuments(source.path if is_url(source.path) else os.path.join(folder, source.path))
                 known[tables.digest(file)] = file
         yield known.get(source.data)
 
@@ -143,7 +144,7 @@ def tables_for(order: CorpusOrder, corpus: Corpus, streams: Mapping[int, Stream]
         source, prefix = order.indices.blend.sources[place], file.data.path.removesuffix(".bin")
         return cache.find_or_build(source, prefix, lambda: file.lengths([(0, file.documents)]))
 
-    files = {place: corpus.file_of(stream.shard) for place, stream in streams.items()}
+    files = {place: file for place, stream in streams.items() if (file := corpus.shards.file_of(stream.shard))}
     found = shared(
         ["tables", [(n, file.head) for n, file in files.items()]], lambda: [*map(find, files, files.values())]
     )

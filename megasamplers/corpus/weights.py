@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from megasamplers._urls import without_secrets
 from megasamplers._values import number, pairs, shown, suggestion
 from megasamplers.documents.shards import prefix_of
 from megasamplers.errors import SamplerConfigError
@@ -77,7 +78,7 @@ class Weigher:
 
     def places_of(self, name: Any, key: str = "source") -> list[int]:
         """The sources that a name stands for: one by its name, path or file name, or all with that label."""
-        text = str(name).strip()
+        text = without_secrets(str(name).strip())
         for spelling in (text, prefix_of(text), os.path.abspath(prefix_of(text))):
             if spelling in self._places:
                 return self._places[spelling]

@@ -14,10 +14,11 @@ import numpy as np
 
 from megasamplers._values import choice
 from megasamplers.documents import storage
-from megasamplers.documents.storage import File, Glimpse
+from megasamplers.documents.storage import AnyFile, Glimpse
 from megasamplers.errors import SamplerConfigError
 
 SUFFIXES = (".bin", ".ds", ".npy")
+DATATROVES = (".metadata", ".index", ".loss")  # The files that may lie beside a .ds.
 DTYPES = ("uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64")
 IDX_HEADER = struct.Struct("<9sQBQQ")  # Magic, version, dtype code, sequences, and edges between groups of them.
 
@@ -41,8 +42,8 @@ class Layout(NamedTuple):
     start: int = 0  # The byte at which the tokens begin. They go on to the end of the file.
     documents: int = 0
     groups: int = 0  # Entries in Megatron's table of which sequences make a document.
-    table: File | None = None
-    loss: File | None = None
+    table: AnyFile | None = None
+    loss: AnyFile | None = None
 
 
 def layout_of(data: Glimpse, dtype: str | None) -> Layout:
@@ -107,9 +108,7 @@ def megatron(data: Glimpse) -> Layout:
 
 def _datatrove(data: Glimpse, dtype: str | None) -> Layout:
     path, size = data.file.path, data.file.size
-    metadata, index, loss = (
-        storage.glimpse(path + end) if storage.exists(path + end) else None for end in (".metadata", ".index", ".loss")
-    )
+    metadata, index, loss = (storage.glimpse(path + end) if storage.exists(path + end) else None for end in DATATROVES)
     counts = {}  # Of tokens, by each side file.
     if index:
         if index.file.size % 8:

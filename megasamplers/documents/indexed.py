@@ -72,6 +72,7 @@ class IndexedStore(Store):
                 "Megatron's .bin/.idx pairs or datatrove's .ds with its .index, or train on it without packing."
             )
         self.name, self.documents, self.tokens = file.name, file.documents, file.tokens
+        self.is_remote = file.is_remote
 
     def damaged(self, reason: str) -> SamplerConfigError:
         return self.file.damaged(reason)

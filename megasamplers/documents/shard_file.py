@@ -16,7 +16,7 @@ import numpy as np
 from megasamplers._values import whole
 from megasamplers.documents import formats
 from megasamplers.documents.formats import IDX_HEADER, Layout
-from megasamplers.documents.storage import File, Glimpse
+from megasamplers.documents.storage import AnyFile, Glimpse, RemoteFile, file_from
 from megasamplers.errors import SamplerConfigError
 
 Ranges = Sequence[tuple[int, int]]
@@ -36,7 +36,7 @@ class ShardFile:
     tokens: int
     head: str
     tail: str
-    data: File = dataclasses.field(compare=False, repr=False)
+    data: AnyFile = dataclasses.field(compare=False, repr=False)
     layout: Layout = dataclasses.field(compare=False, repr=False)
     excluded: tuple[tuple[int, int], ...] = ()  # In order, and apart.
     stand_in: int = 0
@@ -58,13 +58,17 @@ class ShardFile:
     @classmethod
     def from_json(cls, values: Sequence[Any]) -> ShardFile:
         name, tokens, head, tail, files, layout, excluded, stand_in = values
-        data, table, loss = (file and File(*file) for file in files)
+        data, table, loss = (file and file_from(file) for file in files)
         layout = Layout._make([*layout, table, loss])
         return cls(name, tokens, head, tail, data, layout, tuple(map(tuple, excluded)), stand_in)
 
     @property
     def documents(self) -> int:
         return self.layout.documents
+
+    @property
+    def is_remote(self) -> bool:
+        return isinstance(self.data, RemoteFile)
 
     @cached_property
     def dtype(self) -> np.dtype:

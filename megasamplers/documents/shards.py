@@ -7,12 +7,13 @@ import os
 import re
 from typing import NamedTuple
 
+from megasamplers._urls import is_url
 from megasamplers._values import shown
 from megasamplers.documents import formats, storage
 from megasamplers.documents.shard_file import ShardFile as ShardFile
 from megasamplers.errors import SamplerConfigError
+from megasamplers.remote.access import WILDCARD
 
-_WILDCARD = re.compile(r"[*?]|\[.+\]")
 _MEGATRON_CACHE = re.compile(r"(Dataset-.*_index|(_indexmap_.*|[0-9a-f]{32})_(idx|index|\w+_idx|sample_index))\.npy$")
 _HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|held[-_]?out)(?![a-z])", re.IGNORECASE)
 # These are also ordinary words in the names of training data, so they count only beside files that say "train".
@@ -26,17 +27,19 @@ class Found(NamedTuple):
 
 def prefix_of(path: str) -> str:
     """People type `a.bin` or `a.idx` for the prefix `a`."""
-    return path[:-4] if path.endswith((".bin", ".idx")) and not storage.exists(f"{path}.idx") else path
+    is_of_a_pair = path.endswith((".bin", ".idx")) and (is_url(path) or not storage.exists(f"{path}.idx"))
+    return path[:-4] if is_of_a_pair else path
 
 
 def is_prefix(path: str) -> bool:
-    """Whether it is a local Megatron prefix, or either of its files, and the .idx is there."""
-    return "\0" not in path and storage.exists(f"{prefix_of(path)}.idx")
+    """Whether it is a Megatron prefix, or either of its files, and the .idx is there."""
+    is_folder = path.endswith("/") or (is_url(path) and path.count("/") == 2)  # A suffix would name another host.
+    return "\0" not in path and not is_folder and storage.exists(f"{prefix_of(path)}.idx")
 
 
 def names_shards(path: str) -> bool:
-    """Whether it is a folder or a file that exists, or a pattern."""
-    return "\0" not in path and (storage.exists(path) or bool(_WILDCARD.search(path)))
+    """Whether it is a folder or a file that exists, a pattern, or a URL."""
+    return "\0" not in path and (is_url(path) or storage.exists(path) or bool(WILDCARD.search(path)))
 
 
 def find_shards(path: str) -> list[Found]:
@@ -47,7 +50,7 @@ def find_shards(path: str) -> list[Found]:
     """
     if is_prefix(path):
         return [Found(prefix_of(path), storage.located(f"{prefix_of(path)}.bin"))]
-    if not names_shards(path):
+    if "\0" in path or not (storage.exists(path) or WILDCARD.search(path)):
         raise SamplerConfigError(
             f"There is no folder, file or .bin/.idx pair at {shown(path) if chr(0) in path else path}. Check the path."
         )

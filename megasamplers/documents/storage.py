@@ -1,4 +1,4 @@
-"""All listing and reading of token files.
+"""All listing and reading of token files, on a disk or behind a URL.
 
 Nothing is mapped. Some file systems refuse maps, a fault reads far more than it was asked for, and a mapped file that
 is cut short kills the process.
@@ -13,30 +13,39 @@ import os
 import stat
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from megasamplers._urls import is_url
 from megasamplers.errors import SamplerConfigError
+from megasamplers.remote.access import WILDCARD, survey
+from megasamplers.remote.files import RemoteFile
+from megasamplers.remote.stores import Info
 
 _OPEN_FILES = 64  # A process may have as few as 256 descriptors, and the loader needs its share.
 _FIRST, _LAST = 5120, 4096  # Bytes at a file's ends: enough for a header and 1,024 tokens of 32 bits.
+_SMALL_INDEX = 2**18  # Bytes that take no longer to fetch than the two more requests that they save.
 _TICK_NS = 20_000_000  # Two writes that are closer than this may get the same date.
 
 
 def located(path: str) -> str:
     """A spelling that means the same from any working directory."""
-    return os.path.abspath(os.path.expanduser(path))
+    return path if is_url(path) else os.path.abspath(os.path.expanduser(path))
 
 
 def exists(path: str) -> bool:
+    if is_url(path):
+        return not WILDCARD.search(path) and survey().info(path) is not None
     return os.path.lexists(os.path.expanduser(path))  # A broken link should be reported, and not passed over.
 
 
 def is_folder(path: str) -> bool:
-    return os.path.isdir(os.path.expanduser(path))
+    return survey().info(path) == Info() if is_url(path) else os.path.isdir(os.path.expanduser(path))
 
 
 def list_files(path: str, is_pattern: bool = False) -> list[str]:
     """The files at or below a path, or whatever a pattern matches, spelled as it is. Hidden ones are left out."""
+    if is_url(path):
+        return survey().files(path, is_pattern)
     full = os.path.expanduser(path)
     matches = glob.glob(full, recursive=True) if is_pattern else [full]
     files = {file for match in matches for file in (_below(match, ()) if os.path.isdir(match) else [match])}
@@ -87,7 +96,15 @@ class File:
         return [self.path, self.size, self.ends, self.stamp]
 
 
-class Glimpse(NamedTuple):
+AnyFile = File | RemoteFile
+
+
+def file_from(values: Sequence[Any]) -> AnyFile:
+    """The inverse of `as_json`."""
+    return RemoteFile(*values) if is_url(values[0]) else File(*values)
+
+
+class _LocalGlimpse(NamedTuple):
     """A file with the bytes at its ends, which answer most questions about it."""
 
     file: File
@@ -107,7 +124,32 @@ class Glimpse(NamedTuple):
             raise _failed(self.file.path, error) from None
 
 
+class _RemoteGlimpse:
+    """The same, where each end is a request and so waits until it is needed. A small index is read whole."""
+
+    def __init__(self, url: str) -> None:
+        self.file = RemoteFile.at(url)
+
+    @functools.cached_property
+    def first(self) -> bytes:
+        is_small = self.file.size <= (_SMALL_INDEX if self.file.path.endswith(".idx") else 2 * _FIRST)
+        self.file.first = self.file.read([(0, self.file.size if is_small else 2 * _FIRST)])
+        return self.file.first[:_FIRST]
+
+    @functools.cached_property
+    def last(self) -> bytes:
+        return self.file.read([(max(self.file.size - _LAST, 0), self.file.size)])
+
+    def read(self, start: int, stop: int) -> bytes:
+        return self.file.read([(start, stop)])
+
+
+Glimpse = _LocalGlimpse | _RemoteGlimpse
+
+
 def glimpse(path: str) -> Glimpse:
+    if is_url(path):
+        return _RemoteGlimpse(path)
     try:
         descriptor = _Descriptor(path)
         status = os.fstat(descriptor.number)
@@ -116,7 +158,8 @@ def glimpse(path: str) -> Glimpse:
         first, last = descriptor.ends(status.st_size)
     except (EOFError, OSError) as error:
         raise _failed(path, error) from None
-    return Glimpse(File(path, status.st_size, _digest(first, last), _settled_stamp(status)), first, last, descriptor)
+    file = File(path, status.st_size, _digest(first, last), _settled_stamp(status))
+    return _LocalGlimpse(file, first, last, descriptor)
 
 
 class _Descriptor:

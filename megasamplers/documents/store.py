@@ -32,6 +32,7 @@ class Store(abc.ABC):
     name: str
     documents: int
     tokens: int
+    is_remote = False
 
     @abc.abstractmethod
     def lengths(self, first: int = 0, stop: int | None = None) -> np.ndarray:

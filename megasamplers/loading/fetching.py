@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch.utils.data import Dataset, get_worker_info
 
 from megasamplers.datasets.padded import marked, without_loss
 from megasamplers.datasets.protocols import knows_epochs
 from megasamplers.datasets.seeded import Fetch, fetching
+from megasamplers.loading.ahead import ReadAhead
+from megasamplers.loading.requests import Request
+from megasamplers.remote.files import notes
+from megasamplers.sampling.dealer import Batch
 from megasamplers.sampling.plan import Pass
 from megasamplers.sampling.sampler import Sampler, batches_of, cursor_of
-
-
-class Request(NamedTuple):
-    count: int  # type: ignore[assignment]  # consumed_samples once this batch has been delivered.
-    indices: list[int]
-    epochs: list[int]
-    padding: list[bool]
-    may_pad: bool  # If any batch can have padding, all get the mark, so that all have the same keys.
-    stamp: tuple[int, int]  # For `Requests.still_wanted`.
-    recipes: Mapping[int, Any] | None = None
 
 
 class Fetched:
@@ -39,12 +33,21 @@ class Fetched:
 class Requests(Iterator[Request]):
     """The requests of one pass. If the plan is amended under some that workers have, it asks for those again."""
 
-    def __init__(self, sampler: Sampler, this: Pass) -> None:
-        self._sampler, self._cursor, self._stop = sampler, cursor_of(sampler), this.stop
-        self._batches, self.attempt = batches_of(sampler, this), 0
+    def __init__(self, sampler: Sampler, this: Pass, dataset: Any) -> None:
+        self._sampler, self._cursor, self._stop, self.attempt = sampler, cursor_of(sampler), this.stop, 0
+        remote: Any = dataset if hasattr(type(dataset), "read_ahead") else getattr(sampler, "corpus", None)
+        self._ahead = ReadAhead(remote) if remote is not None and remote.remote_row_length else None
+        self._begin(this)
+
+    def _begin(self, this: Pass) -> None:
+        requests = map(self._request, batches_of(self._sampler, this))
+        self._requests = self._ahead.over(requests) if self._ahead else requests
 
     def __next__(self) -> Request:
-        (count, indices, epochs, recipes), cursor = next(self._batches), self._cursor
+        return next(self._requests)
+
+    def _request(self, batch: Batch) -> Request:
+        (count, indices, epochs, recipes), cursor = batch, self._cursor
         padding = [index < 0 for index in indices]
         if True in padding:  # It is fetched as a real sample.
             indices = [cursor.plan.filler if index < 0 else index for index in indices]
@@ -58,7 +61,12 @@ class Requests(Iterator[Request]):
         return attempt == self.attempt
 
     def ask_again(self) -> None:
-        self._batches, self.attempt = batches_of(self._sampler, Pass(self._cursor.count, self._stop)), self.attempt + 1
+        self.attempt += 1
+        self._begin(Pass(self._cursor.count, self._stop))
+
+    def close(self) -> None:
+        if self._ahead:
+            self._ahead.close()
 
 
 class Feed:
@@ -93,7 +101,7 @@ class Fetcher(Dataset[Fetched]):
     def _load(self, request: Request) -> Any:
         indices, epochs = request.indices, request.epochs
         fetch = Fetch(epochs[-1] if epochs else 0, request.recipes)
-        token = fetching.set(fetch)
+        token, noted = fetching.set(fetch), notes.set(request.notes)
         try:
             if self._knows_epochs:
                 return [self.dataset.get_in_epoch(*row) for row in _in_epochs(fetch, indices, epochs)]
@@ -110,6 +118,7 @@ class Fetcher(Dataset[Fetched]):
             return [sample for index, _ in _in_epochs(fetch, indices, epochs) for sample in at_once([index])]
         finally:
             fetching.reset(token)
+            notes.reset(noted)
 
 
 def _in_epochs(fetch: Fetch, indices: list[int], epochs: list[int]) -> Iterator[tuple[int, int]]:

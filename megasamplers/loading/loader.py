@@ -18,9 +18,10 @@ from megasamplers.datasets.identity import check_epochs_are_kept, introduce
 from megasamplers.datasets.protocols import Indexed, knows_epochs
 from megasamplers.errors import NoTokensError, SamplerConfigError
 from megasamplers.loading import assembler
-from megasamplers.loading.fetching import Feed, Fetched, Fetcher, Request, Requests, start_worker
+from megasamplers.loading.fetching import Feed, Fetched, Fetcher, Requests, start_worker
 from megasamplers.loading.global_batch import GlobalBatch
 from megasamplers.loading.options import options_of, without_neutral
+from megasamplers.loading.requests import Request
 from megasamplers.megatron_data.calculator import checked_steps
 from megasamplers.rows.formats import collate_packed
 from megasamplers.sampling.plan import Pass, Plan, Start
@@ -203,7 +204,7 @@ class ResumableLoader(DataLoader[Any]):
             )
 
     def _fetch(self, this: Pass) -> Iterator[tuple[int, Any]]:
-        wanted, count = Requests(self.batch_sampler, this), this.start
+        wanted, count = Requests(self.batch_sampler, this, self.dataset), this.start
         if (version := cursor_of(self.batch_sampler).dataset_version) != self._workers_version:
             self._inner, self._workers_version = None, version
         try:
@@ -219,6 +220,8 @@ class ResumableLoader(DataLoader[Any]):
         except (Exception, KeyboardInterrupt):
             self.stop_workers()  # One may have died, or its answer may be half read.
             raise
+        finally:
+            wanted.close()
 
     def _answers(self, wanted: Iterator[Request], this: Pass) -> Iterator[Fetched]:
         if not (self.num_workers or self.pin_memory or self.timeout):  # An inner DataLoader would only add its cost.

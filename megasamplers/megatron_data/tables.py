@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from megasamplers._values import flag, whole
+from megasamplers._values import flag, replaced, whole
 from megasamplers.errors import StateMismatchError
 
 KIND = "megatron"
@@ -148,11 +148,21 @@ def counts_in(draws: np.ndarray, sources: int) -> np.ndarray:
 
 
 def digest(file: Any) -> str:
-    hashed = hashlib.sha256(str(len(file)).encode())
-    for step in range(_SAMPLED_DOCUMENTS if len(file) else 0):
-        document = np.asarray(file[(len(file) - 1) * step // (_SAMPLED_DOCUMENTS - 1)])
-        hashed.update(np.append(document[:_SAMPLED_TOKENS], len(document)).astype("<i8").tobytes())
+    hashed, reader = hashlib.sha256(str(len(file)).encode()), getattr(file, "bin_reader", None)
+    # Megatron's reader for S3 would fetch 256 MiB around each of these.
+    with replaced(reader, _cache_nbytes=1) if hasattr(reader, "_cache_nbytes") else contextlib.nullcontext():
+        for step in range(_SAMPLED_DOCUMENTS if len(file) else 0):
+            hashed.update(_start_of(file, (len(file) - 1) * step // (_SAMPLED_DOCUMENTS - 1)).astype("<i8").tobytes())
     return hashed.hexdigest()[:16]
+
+
+def _start_of(file: Any, number: int) -> np.ndarray:
+    """A document's first tokens, and then its length."""
+    if hasattr(file, "bin_reader") and not file.multimodal:
+        length = int(file.sequence_lengths[number])
+        return np.append(file.get(number, 0, min(length, _SAMPLED_TOKENS)) if length else [], length)
+    document = np.asarray(file[number])
+    return np.append(document[:_SAMPLED_TOKENS], len(document))
 
 
 def _count_tokens(file: Any, chosen: Any) -> int:

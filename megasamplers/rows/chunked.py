@@ -165,6 +165,8 @@ class ChunkedDataset(EqualRows):
         """Kept once it is read, since every row's search passes through the same few."""
         if group in (0, self._groups):
             return self._end if group else self._begin
+        if self.store.is_remote:  # The file keeps them, so that a thread that reads ahead notes all that a row needs.
+            return self.store.offset(self.document_range[0] + group * _GROUP)
         if self._group_starts is None:
             self._group_starts = np.zeros(self._groups, np.int64)
         if not (start := self._group_starts.item(group)):

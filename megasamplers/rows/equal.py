@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import numpy as np
 import torch
@@ -73,10 +73,16 @@ class EqualRows(Dataset[dict[str, torch.Tensor]]):
 
     def row_from(self, ranges: Ranges, epoch: int) -> dict[str, torch.Tensor]:
         """The row with those inputs, however many they are. Each stretch begins a document."""
-        stretches = self.stretches(ranges, epoch)
-        text, targets, weights = self._read([piece for stretch in stretches for piece in stretch])
-        inputs = (sum(stop - start for _, start, stop, _ in stretch) - 1 for stretch in stretches[:-1])
-        return self._row(text, targets, weights, self._padding(text), list(accumulate(inputs)))
+        (text, targets, weights), seams = self.text_of(ranges, epoch)
+        return self._row(text, targets, weights, self._padding(text), seams)
+
+    def text_of(self, ranges: Ranges, epoch: int) -> tuple[Text, list[int]]:
+        """All the reading for that row, and at which of its inputs each stretch after the first begins."""
+        *earlier, last = self.stretches(ranges, epoch)
+        if not earlier:
+            return self._read(last), []
+        inputs = (sum(stop - start for _, start, stop, _ in stretch) - 1 for stretch in earlier)
+        return self._read([*chain(*earlier), *last]), list(accumulate(inputs))
 
     def size_of(self, ranges: Ranges, epoch: int) -> tuple[int, int]:
         """For that row, the sum of the lengths that attention spans, and the sum of their squares."""

@@ -127,7 +127,8 @@ class PackedDataset(Dataset[dict[str, Any]]):
         self._sizes = np.flatnonzero(counts[1:])[::-1] + 1
         self._begins = np.concatenate([[0], np.cumsum(counts[self._sizes])])
         self._made: tuple[BestFit, np.ndarray] | None = None
-        can_wait = isinstance(store, IndexedStore) and stop - first < _LARGE  # Of thousands of files, many may be idle.
+        # Of thousands of files, many may be idle. But from a store, each worker would fetch the lengths again.
+        can_wait = isinstance(store, IndexedStore) and stop - first < _LARGE and not store.is_remote
         self._packed_rows = rows_needed(*self._histogram()) if can_wait else self._tables()[0].rows
 
     def _histogram(self) -> tuple[list[int], list[int], int]:

@@ -177,7 +177,7 @@ def test_a_corpus_resumes_as_if_it_had_never_stopped_and_is_not_mixed_up_with_me
     for training in (True, False):
         assert joined(first, second, training=training) == whole.rows(training=training)
     for made_with, keys, message in (
-        (None, "name=corpus", "began this run in its own"),
+        (None, "name=shuffled", "began this run in its own"),
         ("name=corpus", "", "kind of"),
     ):
         with pytest.raises(AssertionError, match=f"StateMismatchError: .*{message}"):

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import bridge_script
 from tests.support.megatron_data import SOURCES
-from tests.support.megatron_jobs import RUN, launch, repeats, until
+from tests.support.megatron_jobs import DATA, RUN, launch, repeats, until
 
 pytestmark = pytest.mark.usefixtures("token_files")
 LONG = "--max-position-embeddings 32"
@@ -72,13 +72,12 @@ def test_the_rest_is_megatrons_own_rows_and_then_the_epochs_are_ours(server):
     whole = server.pretrain(run).rows()
     first = server.pretrain(f"{run} {until(10)}")
     shutil.rmtree("web")
-    second = server.pretrain(f"{run} --load saved --data-cache-path tables --train-iters 40", keys="name=corpus")
+    second = server.pretrain(f"{run} --load saved --data-cache-path tables --train-iters 39", keys="name=corpus")
     theirs, ours = (
         {*map(tuple, chain(*(rows[n] for n in range(11, stop))))} for rows, stop in ((whole, 22), (second.rows(), 20))
     )
-    assert ours < theirs and len(list(Path("tables").iterdir())) == 3 and "repeat" not in second.output
-    assert {*Counter(first.tokens() + second.tokens()).values()} <= {1, 2, 3}
-    assert sum(count != 2 for count in Counter(first.tokens() + second.tokens()).values()) < 60
+    assert ours < theirs and len(list(Path("tables").iterdir())) == 3 and "several epochs" not in second.output
+    assert sum(count != 2 for count in Counter(first.tokens() + second.tokens()).values()) < 24
 
 
 def test_epochs_that_megatron_shuffled_together_repeat_as_they_would_have(server):
@@ -122,10 +121,11 @@ def _other_seed(datasets, sizes):
     ],
 )
 def test_what_cannot_be_taken_over_is_refused_with_the_reason(server, began, then, keys, message):
+    run = f"{DATA} --global-batch-size 8 --train-samples 96"
     for _ in range(1 + ("phase" in began)):
-        server.pretrain(f"{RUN} {began} {until(4)}")
+        server.pretrain(f"{run} {began} {until(4)}")
     with pytest.raises(AssertionError, match=f"StateMismatchError: .*{message}"):
-        server.pretrain(f"{RUN} {then} --load saved", keys=f"name=corpus {keys}")
+        server.pretrain(f"{run} {then} --load saved", keys=f"name=corpus {keys}")
 
 
 def test_a_script_that_departs_from_its_arguments_is_taken_over_only_from_the_launchers_checkpoint(server):

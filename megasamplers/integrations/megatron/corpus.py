@@ -22,7 +22,7 @@ from megasamplers.orders import SequentialOrder
 
 _MASKS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask")
 _ROW_KEYS = {*FILE_KEYS, "exclude", "split", "weights", "packing", "shuffle", "eod_token", "create_attention_mask"}
-_ROW_KEYS |= {*_MASKS}
+_ROW_KEYS |= {*_MASKS, "storage_options"}
 _LATER_WEIGHTS = ("stages", "changes")  # `weights` may leave out the sources that these name.
 _NO_TOKEN = -1  # What GPTDataset takes for padding if the tokenizer has no pad token that it can use.
 

@@ -28,6 +28,7 @@ from megasamplers.megatron_data.edits import MegatronIdentity
 from megasamplers.megatron_data.spare import WithSpareRows, stand_ins
 from megasamplers.megatron_data.tables import describe, parts_of
 from megasamplers.orders.base import as_skipping
+from megasamplers.remote.access import Access, surveying
 from megasamplers.sampling.sampler import control_of
 from megasamplers.sampling.schedule import BatchSchedule, tokens_in
 from megasamplers.sampling.state import write_state
@@ -233,7 +234,8 @@ class TrainingData(Iterator[Any]):
         return "the checkpoint's state"
 
     def _go_on_as_corpus(self, saved: Saved, record: Record | None) -> str:
-        past, count = past_for_corpus(self._dataset, self.job, saved, self._keys)
+        with surveying(Access(self.settings.get("storage_options"))):
+            past, count = past_for_corpus(self._dataset, self.job, saved, self._keys)
         self.loader.load_state_dict(write_state(past, count))
         if record:
             self._record.unknown_steps = record.unknown_steps
