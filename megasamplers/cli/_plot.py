@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
-
 import numpy as np
 
 from megasamplers.cli._output import printable
@@ -11,7 +9,7 @@ from megasamplers.corpus.order import CorpusOrder
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import BlendedOrder, Order
 from megasamplers.orders.base import as_skipping
-from megasamplers.runs.mix import epochs_in, trained
+from megasamplers.runs.mix import epochs_in, taken
 from megasamplers.runs.rebuild import core_of
 from megasamplers.runs.run import Run, trains_on_a_corpus
 
@@ -24,19 +22,19 @@ def plot(run: Run, end: int, path: str) -> None:
         from matplotlib.figure import Figure
     except ImportError:
         raise SamplerConfigError('--plot needs matplotlib. Install the extra "plot": pip install ".[plot]"') from None
-    plan, length = run.plan, run.row_length
+    plan, clock = run.plan, run.clock
     last, mix = max(plan.steps.count(end), 1), _mix_of(plan.order)
     steps = sorted({1 + (last - 1) * point // _POINTS for point in range(_POINTS + 1)})
     starts = [plan.steps.after(step - 1) for step in steps]
     counts = [*starts, plan.steps.after(last)]
-    edges = [float(count * length) for count in counts] if length else [*steps, last + 1]
+    edges = [float(clock.tokens(count)) for count in counts] if clock else [*steps, last + 1]
 
     panels = 1 + bool(mix) + trains_on_a_corpus(plan)
     figure = Figure(figsize=(8, 0.5 + 2.5 * panels), layout="constrained")
     axes = figure.subplots(panels, sharex=True, squeeze=False)[:, 0]
     axes[0].stairs([plan.steps.size_at(start) for start in starts], edges, baseline=None, linewidth=2)
     axes[0].set(ylabel="global batch size", ylim=(0, None), xlim=(edges[0], edges[-1]))
-    axes[-1].set_xlabel("tokens" if length else "step")
+    axes[-1].set_xlabel("tokens" if clock else "step")
     if mix:
         cut, (names, changes, shares) = as_skipping(plan.order), mix
         stages = np.searchsorted(changes, [cut.uncut(start) for start in starts], "right") - 1
@@ -50,8 +48,8 @@ def plot(run: Run, end: int, path: str) -> None:
             text.set_parse_math(False)  # A name with dollar signs is text, not TeX.
         if trains_on_a_corpus(plan):
             points = sorted({len(steps) * point // _EPOCH_POINTS for point in range(_EPOCH_POINTS + 1)})
-            gains = [epochs_in(run, trained(run, counts[a], counts[b]))[named] for a, b in pairwise(points)]
-            axes[2].plot([edges[point] for point in points], np.cumsum([np.zeros(len(named)), *gains], axis=0))
+            epochs = [epochs_in(run, taken(run, counts[point]))[named] for point in points]
+            axes[2].plot([edges[point] for point in points], epochs)
             axes[2].set(ylabel="epochs", ylim=(0, None))
     try:
         figure.savefig(path, dpi=120)

@@ -23,7 +23,7 @@ def main(argv: list[str]) -> int:
         "In a corpus, --document and --tokens find the steps that train on a part of a shard.",
         "  megasamplers locate sampler.yaml 17 4096 --epochs 3\n  megasamplers locate last.ckpt 4096 --json\n"
         "  megasamplers locate last.ckpt --source web --document 4711\n"
-        "  megasamplers locate last.ckpt --shard /data/dolma/a.npy --tokens 4096:9000",
+        "  megasamplers locate last.ckpt --shard code --tokens 4096:9000",
     )
     parser.usage = "%(prog)s [FILE] [KEY=VALUE ...] (INDEX [INDEX ...] | --document N | --tokens A:B) [options]"
     add_horizon(parser)

@@ -89,6 +89,9 @@ def _corpus_lines(report: Report) -> Iterator[str]:
             (one["first_step"], _formatted(one["tokens"], ","), _shares(one["weights"])) for one in report["mixes"]
         ]
         yield from section("Stages", ("from step", "from tokens", "mix"), stages)
+    if report["lengths"][1:]:
+        lengths = [(one["first_step"], f"{one['tokens']:,}", f"{one['seq_length']:,}") for one in report["lengths"]]
+        yield from section("Lengths", ("from step", "from tokens", "seq_length"), lengths)
     columns = {
         "name": [one["name"] + " (removed)" * one["removed"] for one in sources],
         "label": [one["label"] or "" for one in sources],

@@ -30,8 +30,8 @@ def early_repeats(run: Sequence[Step], mix: Mix) -> int:
     for step in run:
         listing = mix.listings.get(step.number, listing)
         rows = [Row(*sample) for sample in step.samples]
-        # A row's number is entered below 0, as one more range.
-        new = [row for row in rows if _enter(seen[row.shard, row.epoch], [(~row.number, -row.number), *row.ranges])]
+        # A row's start is entered below 0, as one more range.
+        new = [row for row in rows if _enter(seen[row.shard, row.epoch], [(~row.start, -row.start), *row.ranges])]
         given += Counter(row.shard for row in new) + mix.skipped.get(step.number, Counter())
         # Only now, because a step may hold the end of one epoch and the start of the next.
         for shards in listing:

@@ -13,7 +13,7 @@ class Row(NamedTuple):
 
     shard: str
     epoch: int  # Of that shard.
-    number: int  # In that shard.
+    start: int  # Where it begins in what that epoch's rows are cut from, in tokens.
     tokens: int
     digest: str  # Of the tokens, labels, masks and positions that reached the model.
     ranges: Sequence[tuple[int, int]]  # Where its tokens lie, if that is known.

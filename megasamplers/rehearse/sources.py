@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import struct
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,11 @@ import numpy as np
 
 from megasamplers.corpus.dataset import Corpus
 from megasamplers.corpus.records import Shard
+from megasamplers.datasets.seeded import fetching
+from megasamplers.documents.store import Piece
 from megasamplers.rehearse import corpus as windows
 from megasamplers.rehearse.records import Row
-from megasamplers.rows.contiguous import ContiguousRows
+from megasamplers.rows.equal import EqualRows
 
 # The weights differ from the sizes, so that the sources end their epochs at different times.
 GENERATED_DATA_PATH = "0.5 web 0.3 code 0.2 books"
@@ -29,21 +33,33 @@ class MarkedCorpus(Corpus):
     is_generated = False
 
     def get_in_epoch(self, index: int, epoch: int) -> dict[str, Any]:
-        row = super().get_in_epoch(index, epoch)
-        return row | {"index": index, "epoch": epoch, "length": len(row["labels"])}
+        row, fetch = super().get_in_epoch(index, epoch), fetching.get()
+        if fetch and fetch.recipes and index in fetch.recipes:
+            stream, ranges = fetch.recipes[index]
+            shard, rows = stream.shard, self.shards.rows_of(stream)
+        else:
+            shard, number = self.shards.shard_of(index)
+            rows, length = self.shards.datasets[shard], self.shards.records[shard].length
+            ranges = [(number * length, (number + 1) * length)]
+        marks = {"shard": shard, "epoch": epoch, "start": ranges[0][0], "length": len(row["labels"])}
+        if isinstance(rows, EqualRows) and not self.is_generated:  # As text, because their number differs by row.
+            marks["places"] = json.dumps([*chain(*map(_inputs_of, rows.stretches(ranges, epoch)))])
+        return row | marks
 
     def rows_in(self, micro_batch: Mapping[str, Any]) -> Iterator[Row]:
         """Read from the tensors that the model gets, whether the rows are stacked or lie end to end."""
         values = np.stack([micro_batch[key].flatten().double() for key in _FOR_THE_MODEL if key in micro_batch])
-        indices, epochs, lengths = (micro_batch[key].tolist() for key in ("index", "epoch", "length"))
-        for index, epoch, row in zip(indices, epochs, np.split(values, np.cumsum(lengths)[:-1], axis=1), strict=True):
-            shard, number = self.shards.shard_of(index)
-            rows, ranges = self.shards.datasets[shard], []
-            if self.is_generated:
-                ranges = _places_in(row[0].astype(np.int64))
-            elif isinstance(rows, ContiguousRows):
-                ranges = rows.ranges(number, epoch)
-            yield Row(key_of(self.shards.records[shard]), epoch, number, row.shape[1], _digest(row.tobytes()), ranges)
+        shards, epochs, starts, lengths = (micro_batch[key].tolist() for key in ("shard", "epoch", "start", "length"))
+        rows, places = np.split(values, np.cumsum(lengths)[:-1], axis=1), micro_batch.get("places", repeat("[]"))
+        for shard, epoch, start, row, text in zip(shards, epochs, starts, rows, places, strict=False):
+            ranges = _places_in(row[0].astype(np.int64)) if self.is_generated else json.loads(text)
+            yield Row(key_of(self.shards.records[shard]), epoch, start, row.shape[1], _digest(row.tobytes()), ranges)
+
+
+def _inputs_of(stretch: list[Piece]) -> list[tuple[int, int]]:
+    """In its file."""
+    *ranges, (first, end) = ((offset, offset + stop - start) for _, start, stop, offset in stretch)
+    return [(start, stop) for start, stop in (*ranges, (first, end - 1)) if start < stop]
 
 
 def key_of(shard: Shard) -> str:

@@ -130,6 +130,10 @@ class ChunkedDataset(EqualRows):
         rows = map(self._pieces, indices.tolist(), epochs.tolist())
         return np.array([(self.seq_length, sum((stop - start) ** 2 for _, start, stop, _ in row)) for row in rows])
 
+    def _lengths_in(self, stretch: list[Piece]) -> list[int]:
+        """With the last label, as in `row_sizes`, so that a row costs the same whether or not it has a recipe."""
+        return [stop - start for _, start, stop, _ in stretch]
+
     @property
     def extent(self) -> tuple[Store, tuple[int, int]]:
         """The documents as they were given, and the range of them that it uses."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 import warnings
 from dataclasses import dataclass
@@ -24,6 +25,12 @@ class MegatronCheckpoint:
     @property
     def first_iteration(self) -> int:
         return self.job.first_iteration if self.job else 0
+
+    @property
+    def cache(self) -> str:
+        """Its --data-cache-path."""
+        path = self.job and self.job["data_cache_path"]
+        return os.path.join(self.record.folder, str(path)) if path else ""
 
     def step_of(self, iteration: int) -> int:
         """The state's steps count from the start of the phase."""

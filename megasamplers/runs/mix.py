@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
+from megasamplers.corpus.clock import Clock
 from megasamplers.corpus.order import CorpusOrder
 from megasamplers.corpus.standing import REMOVED
+from megasamplers.corpus.summary import trained
 from megasamplers.orders.base import as_skipping
 from megasamplers.runs.run import Report, Run, pieces, trains_on_a_corpus
 from megasamplers.runs.sources import NoFilesError, ShardStandIn
@@ -21,32 +23,37 @@ if TYPE_CHECKING:
 MOST_EPOCHS = 4
 
 
-def trained(run: Run, start: int, stop: int) -> np.ndarray:
-    """The rows that each of the account's shards gives between two values of consumed_samples."""
+def taken(run: Run, end: int, what: str = "tokens") -> np.ndarray:
+    """The `tokens` in the rows that each of the account's shards has `given` before that consumed_samples."""
+    account, cut = run.account, as_skipping(run.plan.order)
     if not trains_on_a_corpus(run.plan):  # A held-out part, which may be one shuffle of all the rows.
-        account, counts = run.account, np.zeros(len(run.shards), np.int64)
-        for indices in pieces(run.plan.order, range(start, stop)):
+        counts = np.zeros(len(run.shards), np.int64)
+        for indices in pieces(run.plan.order, range(end)):
             counts += np.bincount(account.by_index[np.searchsorted(account.ends, indices, "right")], None, len(counts))
-        return counts
-    cut, given = as_skipping(run.plan.order), cast(CorpusOrder, run.core).given
-    start, stop = cut.reached(start), cut.reached(stop)
-    return given(stop) - given(start) - sum(given(high) - given(low) for low, high in cut.ranges if start <= low < stop)
+        return counts * account.standing.length if what == "tokens" else counts
+    order, position = cast(CorpusOrder, run.core), cut.reached(end)
+    if (before := run.before_takeover) and position < before.position:
+        counts = before.given(0, position) - sum(before.given(*ends) for ends in cut.ranges if ends[0] < position)
+        return counts * order.clock.lengths[0][1] if what == "tokens" else counts
+    return trained(order, position, cut.ranges, what)
 
 
-def epochs_in(run: Run, rows: np.ndarray) -> np.ndarray:
-    """For each source, what today's shards have of those rows, over their size."""
-    return run.account.standing.by_source(rows) / np.maximum(run.account.rows, 1)
+def epochs_in(run: Run, tokens: np.ndarray) -> np.ndarray:
+    """For each source, what today's shards have of those tokens, over their size."""
+    now = run.account.standing
+    return now.by_source(tokens) / np.maximum(now.by_source(now.rows * now.length), 1)
 
 
 def summarise_mix(run: Run, end: int) -> Report:
     """A source has all that its shards have given, wherever they were listed then, and removed ones too."""
-    account, counts = run.account, trained(run, 0, end)
-    drawn, epochs, listed = counts.tolist(), epochs_in(run, counts).tolist(), {*account.listed}
+    account, drawn, counted = run.account, taken(run, end, "given").tolist(), taken(run, end)
+    tokens, epochs, listed = counted.tolist(), epochs_in(run, counted).tolist(), {*account.listed}
+    shares = tokens if run.clock and run.clock.lengths[1:] else drawn
     homes, members = account.standing.source.tolist(), {place: list[ShardStandIn]() for place in account.listed}
     for shard in run.shards:
         members.setdefault(homes[shard.place], []).append(shard)
     sizes, missing = _sizes(run)
-    entries, total, is_member = [], max(sum(drawn), 1), (account.standing.longest_lane != REMOVED).tolist()
+    entries, total, is_member = list[Report](), max(sum(shares), 1), (account.standing.longest_lane != REMOVED).tolist()
     for place, shards in members.items():
         today = [sizes[shard.place] for shard in shards if is_member[shard.place]]
         size, count = int(account.rows[place]), sum(drawn[shard.place] for shard in shards)
@@ -55,20 +62,25 @@ def summarise_mix(run: Run, end: int) -> Report:
         entry |= {key: _sum([one[key] for one in today]) for key in ("tokens", "left_out")}
         room = _sum([one["room"] for one in today])
         entry |= {"fill": None if room is None or not today else entry["tokens"] / max(room, 1), "drawn": count}
-        entry["tokens_drawn"] = _sum([_part(sizes[one.place]["tokens"], drawn[one.place], one) for one in shards])
-        entries.append(entry | {"share": count / total, "epochs": epochs[place]})
+        entry["tokens_drawn"] = _sum([_part(sizes[one.place]["tokens"], tokens[one.place], one) for one in shards])
+        entries.append(entry | {"share": sum(shares[one.place] for one in shards) / total, "epochs": epochs[place]})
     if missing:
         warnings.warn(f"Packed rows can't be counted in tokens without their files. {missing[0]}", stacklevel=1)
 
     packed = [shard for shard in run.shards if sizes[shard.place]["room"] is not None]
     full, room = (
-        sum(_part(sizes[one.place][key], drawn[one.place], one) or 0 for one in packed) for key in ("tokens", "room")
+        sum(_part(sizes[one.place][key], tokens[one.place], one) or 0 for one in packed) for key in ("tokens", "room")
     )
     repeated = sorted((one for one in entries if one["epochs"] > MOST_EPOCHS), key=lambda one: -one["epochs"])
-    report = {"sources": entries, "tokens": _sum([one["tokens_drawn"] for one in entries])}
+    report: Report = {"sources": entries, "tokens": _sum([one["tokens_drawn"] for one in entries])}
     report["memory_bytes_per_rank"] = sum(sizes[one.place]["memory"] for one in packed if not one.removed)
     report |= {"fill": full / room if room and not missing else None, "repeated": [one["name"] for one in repeated]}
-    report |= {"has_shards": run.has_shards, "mixes": [*_mixes(run)], "added_shards": _added(run)}
+    report |= {
+        "has_shards": run.has_shards,
+        "mixes": [*_mixes(run)],
+        "lengths": _lengths(run),
+        "added_shards": _added(run),
+    }
     return report if run.has_epochs else report | {"epochs": None}
 
 
@@ -81,7 +93,7 @@ def _sizes(run: Run) -> tuple[dict[int, Report], list[str]]:
         # The last token is only ever a label, so it isn't one that is left out.
         left_out = max(saved.span[1] - saved.span[0] - 1, 0) - tokens if length and saved.span else None
         sizes[shard.place] = own = {"tokens": tokens, "left_out": left_out, "room": None}
-        if saved.option("packing") == "best_fit":
+        if shard.is_packed:
             try:
                 rows, (start, stop) = cast("PackedDataset", shard.rows()), shard.span
             except NoFilesError as error:
@@ -92,9 +104,11 @@ def _sizes(run: Run) -> tuple[dict[int, Report], list[str]]:
     return sizes, missing
 
 
-def _part(tokens: int | None, rows: int, shard: ShardStandIn) -> int | None:
-    """Packed rows differ in length, so their tokens in a run are the rows times the mean."""
-    return tokens and tokens * rows // max(shard.saved.rows, 1)
+def _part(in_an_epoch: int | None, counted: int, shard: ShardStandIn) -> int | None:
+    """Packed rows are `counted` as full, so their tokens in a run are that times the mean fill."""
+    if in_an_epoch is None or not shard.is_packed:
+        return None if in_an_epoch is None else counted
+    return in_an_epoch * counted // max(shard.saved.rows * shard.saved.length, 1)
 
 
 def _sum(values: list[int | None]) -> int | None:
@@ -110,9 +124,17 @@ def _mixes(run: Run) -> Iterator[Report]:
         yield {
             "first_step": run.plan.steps.count(start) + 1,
             "start": start,
-            "tokens": run.row_length and start * run.row_length,
+            "tokens": run.clock and run.clock.tokens(start),
             "weights": {name: weight for name, weight in zip(core.sources, weights, strict=True) if weight},
         }
+
+
+def _lengths(run: Run) -> list[Report]:
+    clock = run.clock or Clock()
+    return [
+        {"first_step": run.plan.steps.count(start) + 1, "tokens": clock.tokens(start), "seq_length": length}
+        for start, length in clock.lengths
+    ]
 
 
 def _added(run: Run) -> list[Report]:

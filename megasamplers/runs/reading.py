@@ -17,10 +17,12 @@ from megasamplers.config.lengths import read_lengths
 from megasamplers.config.overrides import with_overrides
 from megasamplers.config.settings import flat_settings
 from megasamplers.corpus.account import Account
-from megasamplers.corpus.config import train_samples_in
+from megasamplers.corpus.clock import Clock
 from megasamplers.corpus.exclusions import Exclusions
+from megasamplers.corpus.indices import Indices
 from megasamplers.corpus.order import CorpusOrder
 from megasamplers.errors import SamplerConfigError
+from megasamplers.megatron_data.cache import Cache
 from megasamplers.runs.checkpoint import MAX_PICKLE, is_checkpoint, read_checkpoint, states_in
 from megasamplers.runs.folders import is_distributed, read_folder
 from megasamplers.runs.megatron import MegatronCheckpoint
@@ -30,6 +32,7 @@ from megasamplers.runs.sources import Setting, shards_of
 from megasamplers.sampling.costs import Costs, Lengths, RowSizes
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.sampler import Sampler, control_of
+from megasamplers.sampling.schedule import tokens_in
 from megasamplers.sampling.state import read_count, read_plan
 
 _COST_KEYS = ("lengths", "hidden_size", "reset_attention_mask")
@@ -79,17 +82,17 @@ def read_run(
     order, config = core if isinstance(core := core_of(plan.order), CorpusOrder) else None, flat_settings(settings, {})
     account = order.account if order else Account.empty(0) if corpus is None else Account.of(0, corpus.listing)
     folder, exclusions = megatron.record.folder if megatron else "", Exclusions(config.get("exclude"))
-    shards = shards_of(account, corpus, Setting(order, plan.epoch_end == "full", folder, resets, exclusions))
-    run = Run(
-        plan, count, build, megatron, account, shards, saved and core_of(saved.order), _length(config), has_config
-    )
-    return replace(run, plan=replace(plan, costs=_costs(run, for_costs)))
+    cache = Cache([megatron.cache if megatron else "", account.takeover.cache if account.takeover else ""])
+    setting = Setting(Indices(account), plan.epoch_end == "full", folder, resets, exclusions, cache)
+    shards, saved_core = shards_of(account, corpus, setting), core_of(saved.order) if saved else None
+    run = Run(plan, count, build, megatron, account, shards, setting, saved_core, None, has_config)
+    return replace(run, plan=replace(plan, costs=_costs(run, for_costs)), train_samples=_length(config, run.clock))
 
 
-def _length(config: dict[str, Any]) -> int | str | None:
-    if config.get("train_tokens") is None:
+def _length(config: dict[str, Any], clock: Clock | None) -> int | str | None:
+    if config.get("train_tokens") is None or clock is None:
         return config.get("train_samples")
-    return train_samples_in(config.get("train_samples"), config["train_tokens"], config.get("seq_length"))
+    return clock.floor(tokens_in("train_tokens", config["train_tokens"]))
 
 
 def _costs(run: Run, given: dict[str, Any]) -> Costs | None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from megasamplers._values import number, shown, whole
 from megasamplers.corpus.account import Account
+from megasamplers.corpus.clock import Clock
 from megasamplers.corpus.edits import Course, MixSettings
 from megasamplers.corpus.mixes import Mixes, Stage, decoded
 from megasamplers.corpus.order import CorpusOrder
@@ -112,7 +113,7 @@ def _edited_mix(run: Run, count: int, changes: dict[str, Any]) -> Report:
         sampler.load_state_dict(write_state(run.plan, count))
         plan, loaded = control_of(sampler).plan, cast(CorpusOrder, core_of(sampler.order))
         if mix:
-            loaded = mix.order(old, reached, Course(plan.steps, bare_cut.reached, bare_cut.ranges, cut.ranges))
+            loaded = mix.order(old, reached, Course(plan.steps, count, bare_cut.reached, bare_cut.ranges, cut.ranges))
             continuing(loaded.skipping(bare_cut.ranges), run.plan.order, count)  # The edit may move a skip.
         edits, known = list(describe_edit(old, loaded, reached)), loaded.account.shards
         if not edits and _differ_later(old, loaded, reached):
@@ -159,7 +160,7 @@ def _as_configured(saved: CorpusOrder) -> CorpusOrder:
             "show. Give the config, and the state with --state."
         )
     first = decoded(saved.said["first"], 1, len(saved.sources))[0, list(saved.listed)]
-    return CorpusOrder(Account.of(saved.seed, _listing(saved.account)), Mixes([Stage(0, first)]), None, False)
+    return CorpusOrder(Account.of(saved.seed, _listing(saved.account)), Mixes([Stage(0, first)]), Clock(), None, False)
 
 
 def _mix_with(given: object, run: Run, saved: CorpusOrder) -> MixSettings:
@@ -173,7 +174,7 @@ def _mix_with(given: object, run: Run, saved: CorpusOrder) -> MixSettings:
             f"On saved state alone, weights must map each of {shown([*weights])} to a weight of at least 0, and not "
             "all to 0. To change only some, give the config, and the state with --state."
         )
-    return MixSettings(saved.seed, _listing(saved.account), {0: own}, None)
+    return MixSettings(saved.seed, _listing(saved.account), {0: own}, None, row_length=run.clock and run.clock.length)
 
 
 def _damage_by_source(

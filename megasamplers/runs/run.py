@@ -7,20 +7,23 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from megasamplers._values import MAX_SAMPLES, shown, suggestion, whole
 from megasamplers.corpus.account import Account
+from megasamplers.corpus.clock import Clock
 from megasamplers.corpus.order import CorpusOrder
+from megasamplers.corpus.records import Recipe
 from megasamplers.corpus.weights import Weigher
 from megasamplers.errors import SamplerConfigError
-from megasamplers.orders import BlendedOrder, Order
-from megasamplers.orders.base import groups
+from megasamplers.orders import BlendedOrder, Order, SequentialOrder
+from megasamplers.orders.base import as_skipping, groups
 from megasamplers.runs.megatron import MegatronCheckpoint
+from megasamplers.runs.megatron_rows import BeforeTakeover
 from megasamplers.runs.rebuild import AmbiguousStateError, Builder, core_of
-from megasamplers.runs.sources import ShardStandIn
+from megasamplers.runs.sources import Setting, ShardStandIn
 from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.sampler import Sampler, control_of
 
@@ -36,6 +39,7 @@ class Run:
     megatron: MegatronCheckpoint | None
     account: Account  # Empty unless the run is on a corpus.
     shards: list[ShardStandIn]  # As `shards_of` gives them.
+    setting: Setting
     saved: Order | None  # The core of the state's order, if state was given.
     train_samples: int | str | None
     has_config: bool  # False if `build` has only saved state to go by.
@@ -55,23 +59,43 @@ class Run:
         return any(one.saved.name != one.source or lanes[one.place] > 0 for one in self.shards if not one.removed)
 
     @cached_property
-    def row_length(self) -> int | None:
-        """The tokens that a row counts for in `stages` and `train_tokens`, if all of today's agree."""
-        today = (one.saved for one in self.shards if not one.removed)
-        lengths = {shard.option("seq_length") or shard.option("max_length") for shard in today}
-        return lengths.pop() if len(lengths) == 1 else None
+    def clock(self) -> Clock | None:
+        """What counts the tokens for `stages` and `train_tokens`, if rows have one length at a time."""
+        if isinstance(self.core, CorpusOrder) and self.core.clock.lengths:
+            return self.core.clock
+        lengths = {one.saved.length for one in self.shards if not one.removed}
+        return Clock(((0, max(lengths)),)) if len(lengths) == 1 and lengths != {1} else None
+
+    @cached_property
+    def before_takeover(self) -> BeforeTakeover | None:
+        return BeforeTakeover(self.core) if isinstance(self.core, CorpusOrder) and self.account.takeover else None
+
+    @cached_property
+    def by_place(self) -> dict[int, ShardStandIn]:
+        return {shard.place: shard for shard in self.shards}
 
     def shard_of(self, index: int) -> tuple[ShardStandIn, int]:
-        """An index's shard in a corpus, and its row there."""
-        shard = self.shards[int(np.searchsorted(self.account.ends, index, "right"))]
-        return shard, index - shard.first_index
+        """An index's shard in a corpus, and its row there. One of the past is known by how many came before it."""
+        place, row = self.setting.indices.shard_of(index)
+        return self.by_place[place], row
+
+    def recipe_of(self, index: int, epoch: int) -> Recipe:
+        """For a row that the run gives in that epoch."""
+        megatrons = self.before_takeover and self.before_takeover.recipe_of(index)
+        return cast(Recipe, megatrons or self.setting.indices.recipe_of(index, epoch))
 
     def row_sizes(self, indices: np.ndarray, epochs: np.ndarray) -> np.ndarray:
         """As a Corpus gives them, but also for the indices that only the past has."""
-        sizes = np.empty((len(indices), 2))
-        for number, places in groups(np.searchsorted(self.account.ends, indices, "right")):
-            shard = self.shards[number]
-            sizes[places] = shard.row_sizes(indices[places] - shard.first_index, epochs[places])
+        sizes, numbers = np.empty((len(indices), 2)), np.searchsorted(self.account.ends, indices, "right")
+        recipes = self.setting.indices.recipes(indices[numbers == len(self.shards)].tolist(), {})
+        for place in np.flatnonzero(numbers == len(self.shards)).tolist():
+            recipe = recipes[int(indices[place])]
+            sizes[place] = self.shards[recipe.stream.shard].size_of(recipe, int(epochs[place]))
+        for number in np.unique(numbers[numbers < len(self.shards)]).tolist():
+            shard, places = self.shards[number], np.flatnonzero(numbers == number)
+            for epoch, these in groups(epochs[places]):
+                rows, own = shard.rows(self.setting.indices.stream_of(shard.place, epoch)), places[these]
+                sizes[own] = rows.row_sizes(indices[own] - self.account.first_index[shard.place], epochs[own])
         return sizes
 
     def origin(self, index: int) -> Report:
@@ -116,8 +140,11 @@ class Run:
         return ["hidden_size"] if {*map(str, packings)} == {"best_fit"} else ["hidden_size", "reset_attention_mask"]
 
     def plan_at(self, position: int) -> Plan:
-        """The plan with the layout that the run had, or will have, at `position`."""
+        """The plan with the layout that the run had or will have at `position`: before a takeover, Megatron's."""
         plan = replace(self.plan, layouts=tuple(entry for entry in self.plan.layouts if entry[0] <= position))
+        cut = as_skipping(plan.order)
+        if self.before_takeover and cut.uncut(position) < self.before_takeover.position:
+            plan = replace(plan, order=SequentialOrder(MAX_SAMPLES // 2).skipping(cut.ranges), costs=None)
         if plan.layout.name == "balanced" and not plan.costs:
             needed = " and ".join(f"{key}=..." for key in self.cost_keys)
             raise SamplerConfigError(

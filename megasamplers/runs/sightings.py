@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from typing import cast
 
 import numpy as np
 
@@ -24,10 +25,14 @@ _MAX_EPOCHS = 2**16
 def find_samples(run: Run, given: list[str], end: int, limit: int) -> list[Report]:
     """It goes epoch by epoch, because an order holds one permutation at a time."""
     total = sum(shard.saved.rows for shard in run.shards) or run.plan.order.total_samples
+    if run.account.edits[1:]:  # Then there may be rows that no dataset has.
+        total = 2**62
     indices = [whole("INDEX", item, 0, total - 1) for item in given]
     order, end = _searched(run, end)
     epochs = _epochs_begun(order, indices, end)
     seen: dict[int, list[dict[str, int]]] = {index: [] for index in indices}
+    for index, position in _megatrons(run, indices, end):
+        seen[index] += [seat | {"epoch": 0, "position": position} for seat in [run.seat_of(position)] if seat]
     wanted, epoch = list(seen), 0
     while wanted := [index for index in wanted if epoch < epochs[index] and len(seen[index]) <= limit]:
         most = max(epochs[index] for index in wanted)
@@ -47,14 +52,10 @@ def find_document(run: Run, name: str | None, given: str, end: int, limit: int) 
 
     def parts_in(shard: ShardStandIn) -> Iterator[tuple[int, int, int, int, int]]:
         """From the first on: a position, the epoch that its row is made in, the row, and which tokens it holds."""
-        first = shard.first_index
-        epochs = _epochs_begun(order, [first], end)[first] if shard.saved.rows and begin < finish else 0
-        for epoch in range(epochs):
-            _check_reach(epoch, epochs)
-            found = _positions(order, [first + row for row in shard.rows_near(begin, finish, epoch)], epoch, end)
+        for epoch, found in _rows_near(run, shard, begin, finish, order, end) if begin < finish else ():
             for index, position in sorted(found, key=lambda pair: pair[1]):
-                for part in _within(shard.pieces(index - first, epoch), begin, finish):
-                    yield position, epoch, index - first, *part
+                for part in _within(shard.pieces(run.recipe_of(index, epoch), epoch), begin, finish):
+                    yield position, epoch, run.shard_of(index)[1], *part
 
     holders = [
         one for one, (low, high) in zip(shards, spans, strict=True) if low < max(finish, begin + 1) and begin < high
@@ -69,6 +70,33 @@ def find_document(run: Run, name: str | None, given: str, end: int, limit: int) 
     ]
     report = {"source": shards[0].source, "shard": shards[0].path, "document": document, "tokens": finish - begin}
     return report | {"in_part": bool(holders), "seen": seen}
+
+
+def _rows_near(
+    run: Run, shard: ShardStandIn, start: int, stop: int, order: Order, end: int
+) -> Iterator[tuple[int, Iterable[tuple[int, int]]]]:
+    """Epoch by epoch, the indices and positions of all rows that hold one of those tokens, and perhaps of others."""
+    place, indices, before = shard.place, run.setting.indices, run.before_takeover
+    if before and (stream := before.stream_of(place)):
+        rows = (first // stream.length for first, _ in shard.places(start, stop, stream, 0))
+        yield 0, _megatrons(run, [before.index_of(place, row) for row in rows], end)
+    epochs = _shards_epochs(order, [place], end)[0] if isinstance(run.core, CorpusOrder) else 1
+    for epoch in range(epochs):
+        _check_reach(epoch, epochs)
+        if stream := indices.stream_of(place, epoch):
+            counts, found = indices.counts_holding(place, epoch, shard.places(start, stop, stream, epoch)), []
+            for cuts, stint in run.account.stints(place):
+                if own := [count for count in counts if count in stint]:
+                    found += indices.of(cuts, np.full(len(own), place), np.array(own)).tolist()
+            yield epoch, _positions(order, found, epoch, end)
+
+
+def _megatrons(run: Run, indices: list[int], end: int) -> Iterator[tuple[int, int]]:
+    """Each index that Megatron gave before a takeover and before `end`, and where."""
+    cut = as_skipping(run.plan.order)
+    for index, uncut in run.before_takeover.positions_of(indices).items() if run.before_takeover else ():
+        if (position := cut.after_cuts(uncut)) < end and cut.uncut(position) == uncut:
+            yield index, position
 
 
 def _tokens_named(file: ShardFile, given: str) -> tuple[int | str, int, int]:
@@ -108,16 +136,19 @@ def _epochs_begun(order: Order, indices: list[int], end: int) -> dict[int, int]:
     """For each index, how many epochs of its shard, its source or else the whole order begin before `end`."""
     if end == 0 or not isinstance(core := core_of(order), BlendedOrder | CorpusOrder):
         return dict.fromkeys(indices, end and order.epoch_at(end - 1) + 1)
-    reached, epochs = as_skipping(order).reached(end), {}
-    drawn = (core.given(reached) if isinstance(core, CorpusOrder) else core.drawn(reached)).tolist()
+    if isinstance(core, CorpusOrder):
+        shards = [core.indices.shard_of(index)[0] for index in indices]
+        return dict(zip(indices, _shards_epochs(order, shards, end), strict=True))
+    drawn, epochs = core.drawn(as_skipping(order).reached(end)).tolist(), {}
     for index in indices:
-        if isinstance(core, CorpusOrder):
-            shard = core.shard_of(index)[0]
-            epochs[index] = -(-drawn[shard] // core.account.shards[shard].rows)
-        else:
-            own = index - core.offsets[source := core.source_of(index)]
-            epochs[index] = _epochs_begun(core.orders[source], [own], drawn[source])[own]
+        own = index - core.offsets[source := core.source_of(index)]
+        epochs[index] = _epochs_begun(core.orders[source], [own], drawn[source])[own]
     return epochs
+
+
+def _shards_epochs(order: Order, shards: list[int], end: int) -> list[int]:
+    now, places = cast(CorpusOrder, core_of(order)).standing_at(as_skipping(order).reached(end)), np.array(shards, int)
+    return np.where(now.given[places], now.epochs(places, now.given[places] - 1)[0] + 1, 0).tolist()
 
 
 def _positions(order: Order, indices: list[int], epoch: int, end: int) -> Iterator[tuple[int, int]]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import re
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -16,18 +16,21 @@ import numpy as np
 from megasamplers._values import differences, shown
 from megasamplers.corpus.account import Account
 from megasamplers.corpus.exclusions import Exclusions
-from megasamplers.corpus.order import CorpusOrder
-from megasamplers.corpus.records import Shard
+from megasamplers.corpus.indices import Indices
+from megasamplers.corpus.lanes import MEGATRON, SHUFFLED
+from megasamplers.corpus.records import Recipe, Shard, Stream
 from megasamplers.documents import storage
 from megasamplers.documents.shard_file import ShardFile
 from megasamplers.documents.shards import Found, open_shard
 from megasamplers.errors import SamplerConfigError
-from megasamplers.orders.base import groups
+from megasamplers.megatron_data.cache import Cache
+from megasamplers.megatron_data.tables import Source, digest
 
 if TYPE_CHECKING:  # These import torch, which most answers don't need.
     from megasamplers.corpus.dataset import Corpus
     from megasamplers.rows.chunked import ChunkedDataset
     from megasamplers.rows.contiguous import ContiguousRows
+    from megasamplers.rows.megatron import MegatronRows
     from megasamplers.rows.packed import PackedDataset
 
 _MOST_SEARCHED = 2**14  # Documents or rows in one range of tokens. Each takes about a millisecond an epoch.
@@ -54,11 +57,12 @@ class Piece(NamedTuple):
 class Setting(NamedTuple):
     """What all the shards of a run have in common."""
 
-    order: CorpusOrder | None  # None for a held-out part that is one shuffle of all its rows.
+    indices: Indices
     is_training: bool
     folder: str  # The job's working directory, where a checkpoint of Megatron's says so.
     resets_attention: bool  # It sets what a row costs, but moves no token, so state doesn't hold it.
     exclusions: Exclusions
+    cache: Cache  # Of Megatron's tables.
 
 
 @dataclass(eq=False)
@@ -68,12 +72,12 @@ class ShardStandIn:
     saved: Shard
     place: int  # In the account.
     source: str  # The latest to list it.
-    first_index: int
     removed: bool
+    is_contiguous: bool  # As it was last listed.
     setting: Setting
     label: str | None = None
     configured: Any = None
-    _rows: dict[bool, Any] = field(default_factory=dict)  # By whether they are contiguous: a dataset, or an excuse.
+    _rows: dict[Hashable, Any] = field(default_factory=dict)  # Each is a dataset, or an excuse.
 
     @property
     def path(self) -> str:
@@ -87,7 +91,7 @@ class ShardStandIn:
     @cached_property
     def file(self) -> ShardFile:
         if self.configured is not None:
-            return self.configured.file if _is_contiguous(self.configured) else self.configured.extent[0].file
+            return self.configured.file if self.is_contiguous else self.configured.extent[0].file
         name, content = shown(self.saved.name), self.saved.content
         if self.saved.option("packing") not in ("chunk", "best_fit"):
             raise NoFilesError(f"The source {name} was a dataset of the program's own, so its documents are unknown.")
@@ -108,27 +112,45 @@ class ShardStandIn:
                 return file if self.setting.exclusions.of(found) is not None else file.excluding([(0, file.tokens)], 0)
         raise NoFilesError(self._not_of_the_run(problem))
 
-    def rows(self, epoch: int = 0) -> ChunkedDataset | ContiguousRows | PackedDataset:
-        """As they are made in that epoch, which goes by how the shard was listed when that began."""
-        order = self.setting.order
-        if order is None or self.saved.option("packing") != "chunk":
-            return self._made(_is_contiguous(self.configured))
-        lane = order.lane_of(self.place, epoch)
-        return self._made(self.saved.data is None if lane is None else lane > 0)
+    @property
+    def is_packed(self) -> bool:
+        return self.saved.option("packing") == "best_fit"
 
-    def _made(self, contiguous: bool) -> Any:
-        if self.configured is not None and _is_contiguous(self.configured) == contiguous:
+    def rows(self, stream: Stream | None = None) -> Any:
+        """As it was last listed, or as it was when that stream's epoch began."""
+        if stream is None:
+            return self._listed_as(self.is_contiguous)
+        return self._kept(stream, lambda: self._rows_of(stream))
+
+    def _listed_as(self, contiguous: bool) -> Any:
+        if self.configured is not None and self.is_contiguous == contiguous:
             return self.configured
-        if contiguous not in self._rows:
+        return self._kept(contiguous, self._contiguous_rows if contiguous else self._own_rows)
+
+    def _kept(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        if key not in self._rows:
             try:
-                self._rows[contiguous] = self._contiguous_rows() if contiguous else self._own_rows()
+                self._rows[key] = make()
             except NoFilesError as error:
-                self._rows[contiguous] = str(error)
+                self._rows[key] = str(error)
             except SamplerConfigError as error:
-                self._rows[contiguous] = self._not_of_the_run(str(error).splitlines()[0].rstrip("."))
-        if isinstance(rows := self._rows[contiguous], str):
+                self._rows[key] = self._not_of_the_run(str(error).splitlines()[0].rstrip("."))
+        if isinstance(rows := self._rows[key], str):
             raise NoFilesError(rows)
         return rows
+
+    def _rows_of(self, stream: Stream) -> Any:
+        if self.is_packed:
+            rows = self.rows()
+            return rows if stream.length == rows.max_length else self._packed(stream.length)
+        if stream.lane == MEGATRON and stream.megatron:
+            rows = megatron_rows(self.file, stream.megatron, self.setting.cache)
+            rows.reset_attention_mask = self.setting.resets_attention
+            return rows
+        listed = self._listed_as(stream.lane != SHUFFLED)
+        from megasamplers.corpus.streams import rows_of
+
+        return rows_of(stream, listed)
 
     def _options(self, *names: str) -> dict[str, Any]:
         return {name: self.saved.option(name) for name in names} | {"document_range": self.saved.option("split")}
@@ -144,66 +166,77 @@ class ShardStandIn:
     def _own_rows(self) -> ChunkedDataset | PackedDataset:
         file, fingerprint = self.file, {"data": self.saved.data, "options": self.saved.options}
         from megasamplers.rows.chunked import ChunkedDataset
-        from megasamplers.rows.packed import PackedDataset
 
         rows: ChunkedDataset | PackedDataset
         if self.saved.option("packing") == "chunk":
             rows = ChunkedDataset(file, **self._options("seq_length", "seed", "shuffle"))
             rows.reset_attention_mask = self.setting.resets_attention
         else:
-            # Where a run packed sentences, their documents needn't fit. Otherwise "skip" finds none to skip.
-            oversized, given = self.saved.option("oversized"), self._options("max_length", "seed", "multiple")
-            rows = PackedDataset(file, oversized="skip" if oversized == "raise" else oversized, **given)
-            rows.oversized = oversized
+            rows = self._packed(self.saved.length)
             rows = rows if (earlier := rows.as_saved(fingerprint)) is None else earlier
         if problem := "; ".join(differences(fingerprint, rows.fingerprint)):
             raise NoFilesError(self._not_of_the_run(problem))
         return rows
 
+    def _packed(self, length: int) -> PackedDataset:
+        from megasamplers.rows.packed import PackedDataset
+
+        # Where a run packed sentences, their documents needn't fit. Otherwise "skip" finds none to skip.
+        oversized, given = self.saved.option("oversized"), self._options("seed", "multiple")
+        rows = PackedDataset(self.file, length, oversized="skip" if oversized == "raise" else oversized, **given)
+        rows.oversized = oversized
+        return rows
+
     def _not_of_the_run(self, problem: str) -> str:
         return f"The files at {shown(self.saved.name)} are not those of the run: {shown(problem)}.\n{_REMEDY}"
 
-    def row_sizes(self, rows: np.ndarray, epochs: np.ndarray) -> np.ndarray:
-        sizes = np.empty((len(rows), 2))
-        for epoch, places in groups(epochs):
-            sizes[places] = self.rows(epoch).row_sizes(rows[places], epochs[places])
-        return sizes
+    def size_of(self, recipe: Recipe, epoch: int) -> Any:
+        """As `row_sizes` gives it."""
+        rows, ((start, _), *_) = self.rows(recipe.stream), recipe.ranges
+        if self.is_packed:
+            return rows.row_sizes(np.array([start // rows.max_length]), np.array([epoch]))[0]
+        return rows.size_of(recipe.ranges, epoch)
 
     @property
     def span(self) -> tuple[int, int]:
         """The file's tokens that are in this part of the split."""
-        rows: Any = self.rows()
-        return rows.span if _is_contiguous(rows) else (*map(rows.store.offset, rows.document_range),)
+        rows = self.rows()
+        return (*map(rows.store.offset, rows.document_range),) if self.is_packed else rows.span
 
-    def pieces(self, row: int, epoch: int) -> Iterator[Piece]:
+    def pieces(self, recipe: Recipe, epoch: int) -> Iterator[Piece]:
         """In the row's order. Each stretch of a row of fixed length ends with a token that is only a label."""
-        rows: Any = self.rows(epoch)
-        if not _is_contiguous(rows):
-            for number, start, stop in rows.spans(row, epoch):
+        rows = self.rows(recipe.stream)
+        if self.is_packed:
+            for number, start, stop in rows.spans(recipe.ranges[0][0] // rows.max_length, epoch):
                 begin, is_joined = rows.store.offset(number), rows.store is not rows.extent[0]
                 name = f"{begin}:{rows.store.offset(number + 1)}" if is_joined else number
                 yield Piece(name, begin, begin + start, begin + stop)
             return
-        for start, last in rows.ranges(row, epoch):
-            if not self.file.documents:
-                yield Piece(f"{start}:{last + 1}", start, start, last + 1)
-                continue
-            first = self.file.document_at(start)
-            edges = self.file.edges(first, self.file.document_at(last) + 1).tolist()
-            for number, (begin, end) in enumerate(pairwise(edges), first):
-                if begin < end:
-                    yield Piece(number, begin, max(begin, start), min(end, last + 1))
+        for number, start, stop, offset in chain(*rows.stretches(recipe.ranges, epoch)):
+            end = offset + stop - start
+            yield from [Piece(number, offset - start, offset, end)] if number >= 0 else self._documents_in(offset, end)
 
-    def rows_near(self, start: int, stop: int, epoch: int) -> list[int]:
-        """Every row that holds one of those tokens, and perhaps others with the same documents."""
-        rows: Any = self.rows(epoch)
-        if _is_contiguous(rows):
-            _check_search((stop - start) // rows.seq_length, "rows")
-            return rows.rows_holding(start, stop, epoch)
-        every = range(rows.store.documents)
-        first, last = (bisect_right(every, token, 1, key=rows.store.offset) - 1 for token in (start, stop - 1))
-        _check_search(last - first, "documents")
-        return sorted({row for document in range(first, last + 1) for row in rows.find(document, epoch)})
+    def _documents_in(self, start: int, stop: int) -> list[Piece]:
+        if not self.file.documents:
+            return [Piece(f"{start}:{stop}", start, start, stop)]
+        first = self.file.document_at(start)
+        edges = pairwise(self.file.edges(first, self.file.document_at(stop - 1) + 1).tolist())
+        return [Piece(n, a, max(a, start), min(b, stop)) for n, (a, b) in enumerate(edges, first) if a < b]
+
+    def places(self, start: int, stop: int, stream: Stream, epoch: int) -> list[tuple[int, int]]:
+        """Ranges of a stream that hold all of those tokens, and perhaps others of the same documents."""
+        rows, length = self.rows(stream), stream.length
+        if self.is_packed:
+            every = range(rows.store.documents)
+            first, last = (bisect_right(every, token, 1, key=rows.store.offset) - 1 for token in (start, stop - 1))
+            _check_search(last - first, "documents")
+            found = {row for document in range(first, last + 1) for row in rows.find(document, epoch)}
+            return [(row * length, (row + 1) * length) for row in found]
+        if stream.lane in (SHUFFLED, MEGATRON):
+            _check_search(self.file.document_at(stop - 1) - self.file.document_at(start), "documents")
+        else:
+            _check_search((stop - start) // length, "rows")
+        return rows.places(start, stop, epoch)
 
     def marks(self, begin: int, start: int, stop: int) -> dict[str, list[list[int]]]:
         """For a report: what today's config excludes of those tokens, counted from `begin`."""
@@ -217,13 +250,15 @@ def shards_of(account: Account, corpus: Corpus | None, setting: Setting) -> list
     if any(getattr(rows, "reset_attention_mask", False) for rows in configured):
         setting = setting._replace(resets_attention=True)
     sources = [account.sources[source] for source in account.standing.source.tolist()]
-    firsts, listed = account.first_index.tolist(), len(account.listed_shards)
+    lanes, listed = account.standing.longest_lane.tolist(), len(account.listed_shards)
+    contiguous = [lane > SHUFFLED or shard.data is None for lane, shard in zip(lanes, account.shards, strict=True)]
     shards = [
-        ShardStandIn(account.shards[place], place, sources[place], firsts[place], number >= listed, setting)
+        ShardStandIn(account.shards[place], place, sources[place], number >= listed, contiguous[place], setting)
         for number, place in enumerate(account.by_index.tolist())
     ]
     for shard, rows in zip(shards, configured, strict=False):
         shard.configured, shard.label = rows, labels.get(shard.source)
+        shard.is_contiguous = hasattr(rows, "offsets")  # The class itself would import torch.
     return shards
 
 
@@ -233,9 +268,16 @@ def located(name: str, folder: str) -> str:
     return there if any(os.path.isfile(_absolute(there) + suffix) for suffix in (".idx", "")) else name
 
 
-def _is_contiguous(rows: object) -> bool:
-    """The class itself would import torch."""
-    return hasattr(rows, "rows_holding")
+def megatron_rows(file: ShardFile, source: Source, cache: Cache) -> MegatronRows:
+    """A command writes nothing, so tables that aren't in the cache are built in memory."""
+    from megasamplers.documents.indexed import IndexedDocuments
+    from megasamplers.rows.equal import MASKS
+    from megasamplers.rows.megatron import MegatronRows
+
+    if not file.documents or digest(IndexedDocuments(file)) != source.data:
+        raise SamplerConfigError(f"{shown(file.name)} holds other data than it did in the run.")
+    tables, masks = cache.find(source, file.data.path.removesuffix(".bin")), dict.fromkeys(MASKS, False)
+    return MegatronRows(file, source, tables, seed=0, eod_token=None, pad_token=None, **masks)
 
 
 def _absolute(path: str) -> str:

@@ -27,6 +27,9 @@ def describe_step(run: Run, asked: int, only_rank: int | None, decode: Decode | 
     if only_rank is not None and only_rank >= size:
         raise SamplerConfigError(f"--rank={only_rank}, but step {step} has data_parallel_size={size}.")
     dealt = _micro_batches(plan, start, stop, only_rank)
+    if (before := run.before_takeover) and cut.uncut(start) < before.position:
+        ours = before.indices_at(n for batches in dealt.values() for batch in batches for n, _ in batch)
+        dealt = {rank: [[(ours[n], 0) for n, _ in batch] for batch in batches] for rank, batches in dealt.items()}
     real = [sample for batches in dealt.values() for batch in batches for sample in batch if sample[0] >= 0]
     origins, ranks = _origins(run, real, decode), []
     for rank, batches in dealt.items():
@@ -64,14 +67,14 @@ def _origins(run: Run, samples: list[Sample], decode: Decode | None) -> dict[Sam
     if run.shards:
         return _corpus_rows(run, samples, decode)
     if run.megatron and decode:  # Only on request, because it takes as long as Megatron's start.
-        return rows_of(run.megatron.record, run.plan.order, samples, decode)
+        return rows_of(run.megatron.record, run.plan.order, run.setting.cache, samples, decode)
     return {sample: run.origin(sample[0]) for sample in samples} if isinstance(run.core, BlendedOrder) else None
 
 
 def _corpus_rows(run: Run, samples: list[Sample], decode: Decode | None) -> dict[Sample, Report]:
     found, missing = {}, []
     for index, epoch in samples:
-        shard, number = run.shard_of(index)
+        shard = run.shard_of(index)[0]
         row: Report = {**run.origin(index), "epoch": epoch, "documents": None}
         found[index, epoch] = row
         try:
@@ -79,7 +82,7 @@ def _corpus_rows(run: Run, samples: list[Sample], decode: Decode | None) -> dict
                 {"document": document, "start": start - begin, "stop": stop - begin}
                 | shard.marks(begin, start, stop)
                 | ({"text": decode(shard.file.stored([(start, stop)]))} if decode else {})
-                for document, begin, start, stop in shard.pieces(number, epoch)
+                for document, begin, start, stop in shard.pieces(run.recipe_of(index, epoch), epoch)
             ]
         except NoFilesError as error:
             missing.append(str(error))

@@ -114,7 +114,7 @@ def _never_used(order: Order) -> int:
         weights = zip(core.weights, *(stage for _, stage in core.changes), strict=True)
         return sum(_never_used(o) if any(w) else o.total_samples for o, w in zip(core.orders, weights, strict=True))
     if isinstance(core, CorpusOrder):
-        in_use = core.history.table.any(axis=0)
+        in_use = np.asarray(core.history.table.any(axis=0))
         return sum(int(core.account.rows[place]) for place in core.listed if not in_use[place])
     used = core.epoch_start(1)
     if isinstance(cut.order, FittedOrder) and core.kind == "sequential":  # A shuffle drops another tail each time.
