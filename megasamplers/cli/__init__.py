@@ -20,6 +20,7 @@ from megasamplers.errors import SamplerConfigError
 _COMMANDS = {
     "rehearse": "train, kill and resume a small model on other ranks, and compare with an unbroken run",
     "megatron": "run a training script of Megatron-LM or Bridge, unchanged, with its data through megasamplers",
+    "torchtitan": "run torchtitan's trainer, unchanged, on a corpus",
     "plan": "summarise a run: steps, epochs, batch sizes, sources, memory and layouts that work",
     "show": "list the samples of one step, by rank and micro-batch",
     "locate": "find the steps and ranks that see a sample",
@@ -29,8 +30,8 @@ _COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else list(arguments)
-    if arguments[:1] == ["megatron"]:  # A training script keeps Python's own streams, warnings and tracebacks.
-        return importlib.import_module(f"{__name__}.megatron").main(arguments[1:])
+    if arguments[:1] in (["megatron"], ["torchtitan"]):  # A trainer keeps Python's streams, warnings and tracebacks.
+        return importlib.import_module(f"{__name__}.{arguments[0]}").main(arguments[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A source's name or a path may not fit the terminal's encoding. And argparse hides an error from its own
         # write, so text has to wait for the flush below even under PYTHONUNBUFFERED.
