@@ -49,6 +49,7 @@ ROW_KEYS |= {"pad_token": (Count, None), "sources": (Any, None), "exclude": (Any
 _CORPUS = _OWN | ROW_KEYS | {"weights": (Any, None), "changes": (Any, None), "temperature": (float, None)}
 _CORPUS |= {"max_epochs": (Any, None), "train_samples": (Count, None), "seed": (int | None, 0)}
 _CORPUS |= {"stages": (Any, None), "train_tokens": (Count, None), "unedited": (bool, None)}
+_CORPUS |= {"log_sources": (bool, None)}
 
 NAMES = {
     "sequential": Kind(nemo.MegatronPretrainingSampler, _NVIDIA),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+from collections.abc import Container
 from typing import Any
 
 from megasamplers._files import parse_tree
@@ -17,7 +18,7 @@ from megasamplers.errors import SamplerConfigError
 _HYDRAS_OWN = re.compile(r"\(|\\[ ,]|^\{.*\$\{|^\[.*([^\d\s,.\[\]]|(?<![\d.])0\d)")
 
 
-def with_overrides(tree: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
+def with_overrides(tree: dict[str, Any], overrides: list[str], starts_workers: bool = False) -> dict[str, Any]:
     """The sampler's settings: the file's `sampler` node or else the whole file, overridden and resolved."""
     tree = dict(tree)
     defaults = tree.pop("defaults", None)
@@ -44,7 +45,8 @@ def with_overrides(tree: dict[str, Any], overrides: list[str]) -> dict[str, Any]
                 del node[spelling]
         node[key] = override_value(path, text)
     is_plain = not has_model and "${" not in str(settings)
-    return flat_settings(settings if is_plain else _resolved(tree, nested=settings is not tree), {})
+    unused = () if starts_workers else LOADER_KEYS  # Their values may need variables that only the job has.
+    return flat_settings(settings if is_plain else _resolved(tree, settings is not tree, unused), {})
 
 
 def split_override(override: str, example: str = "seed=7") -> tuple[str, str]:
@@ -71,13 +73,13 @@ def override_value(key: str, text: str) -> Any:
     return parse_tree(text, f"The value of {key}")
 
 
-def _resolved(tree: dict[str, Any], nested: bool) -> Any:
+def _resolved(tree: dict[str, Any], nested: bool, unused: Container[str]) -> Any:
     """The sampler's settings, and for a NeMo config what it inherits from `model`. Nothing else is resolved."""
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 
     try:
-        config = OmegaConf.create(_readable(tree))
+        config = OmegaConf.create(_readable(tree, unused))
         settings: Any = OmegaConf.to_container(config.sampler if nested else config, resolve=True)
         if not isinstance(tree.get("model"), dict):
             return settings
@@ -88,16 +90,16 @@ def _resolved(tree: dict[str, Any], nested: bool) -> Any:
         raise SamplerConfigError(f"The config can't be resolved: {str(error).splitlines()[0]}") from None
 
 
-def _readable(node: Any) -> Any:
+def _readable(node: Any, unused: Container[str]) -> Any:
     """OmegaConf refuses a whole file for one value that it can't hold. Here such a value fails only if it is used."""
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 
-    if isinstance(node, dict):  # No command starts workers, so it needn't resolve their options.
-        needed = (key for key in node if not (key in LOADER_KEYS and "${" in str(node[key])))
-        return {key: _readable(node[key]) for key in needed if isinstance(key, str | int | float)}
+    if isinstance(node, dict):
+        needed = (key for key in node if not (key in unused and "${" in str(node[key])))
+        return {key: _readable(node[key], unused) for key in needed if isinstance(key, str | int | float)}
     if isinstance(node, list):
-        return [_readable(item) for item in node]
+        return [_readable(item, unused) for item in node]
     try:
         if not isinstance(node, int | float | None):
             OmegaConf.create([node])

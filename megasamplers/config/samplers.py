@@ -39,10 +39,11 @@ def sampler_from(settings: dict[str, Any], data: Any, kind: Kind | None = None) 
     if (default := values.pop("default_micro_batch_size", None)) is not None:
         values.setdefault("micro_batch_size", default)
     if name == "corpus":
+        flag("log_sources", values.pop("log_sources", False))  # For Megatron's launcher, which reads the same file.
         defaults = {key: default for key, (_, default) in ROW_KEYS.items()}
         data = values["corpus"] = corpus_in(values, data if _is_dataset(data) else None, defaults)
     _fill_from_data(name, values, data)
-    _fold_schedule(values)
+    fold_schedule(values)
     if kind.order:
         own = {key: values.pop(key) for key in inspect.signature(kind.order).parameters if key in values}
         values["order"] = _call(name, kind.order, own)
@@ -169,7 +170,7 @@ def _fill_from_data(name: str, values: dict[str, Any], data: Any) -> None:
         values["lengths"] = read_lengths(lengths, data)
 
 
-def _fold_schedule(values: dict[str, Any]) -> None:
+def fold_schedule(values: dict[str, Any]) -> None:
     """Replaces NVIDIA's keys for a changing batch size with a BatchSchedule in `global_batch_size`."""
     rampup, text, seq_length = (values.pop(key, None) for key in _SCHEDULE_KEYS)
     size = values.get("global_batch_size")
