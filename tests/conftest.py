@@ -36,7 +36,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("long"):
             long.append(item)
-        elif "server" in item.fixturenames:
+        elif {"server", "titan"} & {*item.fixturenames}:
             served.append(item)
         else:
             (frameworks if item.path.parent.name in FRAMEWORK_FOLDERS else rest).append(item)

@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.pipelining import schedules
 from torch.nn.attention.flex_attention import create_mask
 
 
@@ -40,3 +41,16 @@ def apply() -> None:
 
     FSDPModule.set_gradient_divide_factor = divide_by_summing
     torch.distributed.set_timeout = lambda *_: None  # Newer than torch 2.13.
+    for schedule in (schedules.PipelineScheduleSingle, schedules.PipelineScheduleMulti):
+        _take_micro_batches(schedule)
+
+
+def _take_micro_batches(schedule) -> None:
+    """The pipelines of torch 2.13 split a batch themselves, and torchtitan gives them its parts."""
+    step = schedule.step
+
+    def step_on_parts(self, *, arg_mbs, kwarg_mbs, target_mbs, target=None, **keywords):
+        self._split_inputs = lambda *_: (arg_mbs, kwarg_mbs)
+        return step(self, target=torch.cat(target_mbs) if target_mbs else None, **keywords)
+
+    schedule.step = step_on_parts
