@@ -4,8 +4,6 @@ import json
 import os
 import shlex
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +12,7 @@ import pytest
 from tests.support.examples import commands, commands_in_help, example, under_torchrun
 from tests.support.megatron_data import SOURCES
 from tests.support.megatron_jobs import command, joined
+from tests.support.processes import run_ranks
 from tests.support.shards import write_shard
 from tests.support.torchtitan_jobs import ARGUMENTS, EOS, TitanServer, launch, write_tokenizer
 
@@ -195,14 +194,13 @@ def test_refusals(titan, keys, arguments, message):
 @pytest.mark.parametrize(
     ("version", "message"), [(None, "not installed"), ("0.4.0", "is version 0.4.0"), ("0.3.0", "has other loaders")]
 )
-def test_another_torchtitan_is_refused(version, message):
+def test_another_torchtitan_is_refused(version, message, monkeypatch):
     if version:
         Path("torchtitan/components").mkdir(parents=True)
         Path("torchtitan/__init__.py").write_text(f"__version__ = {version!r}")
-    result = subprocess.run(
-        [sys.executable, "-m", "megasamplers", "torchtitan", "data.yaml"], capture_output=True, text=True
-    )
-    assert result.returncode == 2 and message in result.stderr and "torchtitan==0.3.0" in result.stderr
+    monkeypatch.syspath_prepend(Path.cwd())
+    ((code, output),) = run_ranks(1, lambda _: command("torchtitan data.yaml"), process_group=False)
+    assert code == 2 and message in output and "torchtitan==0.3.0" in output
 
 
 def test_the_commands_in_the_guide_and_in_help(titan):
@@ -256,5 +254,6 @@ def test_one_file_of_three_stages_gives_the_commands_megatron_and_torchtitan_the
     assert counts == [[6, 2, 0]] * 3 + [[2, 2, 4]] * 3 + [[0, 0, 8]] * 3
 
     code, output = command("plan data.yaml data_parallel_size=4 --json")
-    print(output)
-    assert 0
+    plan = json.loads(output)
+    assert (code, plan["steps"], [mix["first_step"] for mix in plan["mixes"]]) == (0, 9, [1, 4, 7])
+    assert [source["tokens_drawn"] for source in plan["sources"]] == (8 * np.sum(counts, axis=0)).tolist()

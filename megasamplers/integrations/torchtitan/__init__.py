@@ -35,8 +35,8 @@ def train(settings: Mapping[str, Any], arguments: Sequence[str]) -> None:
             raise
         raise StateMismatchError(
             "This checkpoint was saved with torchtitan's own loader, so it can't say which tokens of the corpus were "
-            "trained on.\nTo begin a new run from its weights, give a new --dump_folder, and the step's absolute path as "
-            "--checkpoint.initial_load_path with --checkpoint.initial_load_model_only."
+            "trained on.\nTo begin a new run from its weights, give a new --dump_folder, and the step's absolute path "
+            "as --checkpoint.initial_load_path with --checkpoint.initial_load_model_only."
         ) from None
 
 
