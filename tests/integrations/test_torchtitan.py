@@ -81,7 +81,7 @@ def assert_documents_are_apart(rows):
         assert positions[0] == 0
 
 
-def test_a_run_saved_on_two_ranks_resumes_on_one_with_the_same_losses_or_with_an_edited_mix(titan):
+def test_a_run_saved_on_two_ranks_resumes_on_one_with_the_same_losses_or_with_another_mix_or_length(titan):
     unbroken = titan.train("data.yaml num_workers=1", f"{SAVING} {VALIDATING}", ranks=2)
     assert [len(rows) for rows in unbroken.rows().values()] == [8] * 6
     assert_documents_are_apart(rows_with_labels(unbroken))
@@ -99,6 +99,10 @@ def test_a_run_saved_on_two_ranks_resumes_on_one_with_the_same_losses_or_with_an
     after = trained_on(edited)
     assert len({*before, *after}) == len(before) + len(after) and {*after} & {*SOURCES["math"]}
     assert sum(token in SOURCES["code"] for token in after) / len(after) == pytest.approx(0.75, abs=0.03)
+
+    longer = titan.train("data.yaml longer_rows=join", f"{loading} --training.seq_len 16 --training.steps 8")
+    after = trained_on(longer)
+    assert len(longer.tokens()) == 5 * 8 * 16 and len({*before, *after}) == len(before) + len(after)
 
     assert "seed" in titan.refusal("data.yaml seed=1", loading)
     assert [*titan.train("data.yaml seed=1 strict=false", loading).rows()] == [4, 5, 6]
