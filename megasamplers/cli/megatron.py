@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import os
-import re
 import runpy
 import sys
-from itertools import takewhile
 
-from megasamplers.config.overrides import with_overrides
+from megasamplers.config.launch import split_command
 from megasamplers.errors import SamplerConfigError
 
 _HELP = """\
-usage: megasamplers megatron [KEY=VALUE ...] SCRIPT [ARGUMENT ...]
+usage: megasamplers megatron [FILE] [KEY=VALUE ...] SCRIPT [ARGUMENT ...]
 
 Runs a training script of Megatron-LM or Megatron Bridge as Python would. With no keys the job has Megatron's own data
-and order, saves our state in its checkpoints, and refuses an edit that would repeat tokens. The keys are a config's.
+and order, saves our state in its checkpoints, and refuses an edit that would repeat tokens. FILE is a config in YAML or
+JSON, as for `megasamplers plan`, and the keys override it. A size in it must agree with Megatron's arguments.
 
 examples:
   torchrun --nproc-per-node 8 -m megasamplers megatron pretrain_gpt.py --data-path ...
@@ -36,15 +35,15 @@ def main(argv: list[str]) -> int:
 
 
 def _prepare(argv: list[str]) -> str:
-    keys = list(takewhile(lambda word: re.match(r"\+*\w[\w.-]*\s*=", word) and not os.path.isfile(word), argv))
-    command = argv[len(keys) :]
+    settings, command = split_command(argv)
     if not command or not os.path.isfile(command[0]):
         found = f"{command[0]} is not a file" if command else "There is no script"
-        raise SamplerConfigError(f"{found}. Give the keys, then the training script, and then its arguments.")
-    settings = with_overrides({}, keys)
+        raise SamplerConfigError(
+            f"{found}. Give the config and keys, then the training script, and then its arguments."
+        )
     # Megatron itself may lie beside the script, as it does in a checkout.
     sys.argv, sys.path[0] = command, os.path.dirname(os.path.realpath(command[0]))
     from megasamplers.integrations.megatron import install
 
-    install(**settings)
+    install(settings)
     return command[0]

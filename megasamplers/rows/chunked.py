@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from megasamplers._values import checked_index, flag, whole
 from megasamplers.documents.in_memory import store_of
 from megasamplers.documents.store import Piece, Store
 from megasamplers.orders.keyed import derive_one
+from megasamplers.rows.apart import kept_apart
 from megasamplers.rows.equal import EqualRows
 
 # Documents trade places only inside groups of this many. The groups' edges in the stream then never move, and the index
@@ -41,6 +43,7 @@ class ChunkedDataset(EqualRows):
         pad_token: Padding in the data. As in Megatron, it has no loss and is replaced by 0. So is any negative token.
         document_range: `(first, stop)`, to use only those documents. They keep their numbers.
         lengths: Each document's length, for documents that would otherwise have to be read to find it.
+        inter_document_masking: Adds `cu_seqlens` and `max_seqlen`, and starts positions again at each document.
 
     Raises:
         SamplerConfigError: For a bad argument, or damaged documents.
@@ -65,9 +68,10 @@ class ChunkedDataset(EqualRows):
         pad_token: int | None = None,
         document_range: tuple[int, int] | None = None,
         lengths: Any = None,
+        inter_document_masking: bool = False,
     ) -> None:
         masks = eod_mask_loss, reset_position_ids, reset_attention_mask, create_attention_mask
-        super().__init__(seq_length, seed, eod_token, *masks, pad_token)
+        super().__init__(seq_length, seed, eod_token, *masks, pad_token, inter_document_masking)
         self.shuffle = flag("shuffle", shuffle)
         self.documents, self.store = documents, store_of(documents, lengths)
         self.document_range = first, stop = self.store.checked_range(document_range)
@@ -82,8 +86,11 @@ class ChunkedDataset(EqualRows):
 
     def get_in_epoch(self, index: int, epoch: int) -> dict[str, torch.Tensor]:
         """Row `index` as it is in that epoch."""
-        text, targets, weights = self.store.read(self._pieces(index, epoch))
-        return self._row(text, targets, weights, self._padding(text))
+        text, targets, weights = self.store.read(pieces := self._pieces(index, epoch))
+        row = self._row(text, targets, weights, self._padding(text))
+        if self.inter_document_masking:
+            return kept_apart(row, accumulate(stop - start for _, start, stop, _ in pieces))
+        return row
 
     def spans(self, index: int, epoch: int = 0) -> list[tuple[int, int, int]]:
         """The row's `seq_length + 1` tokens, in order, as `(document, start, stop)`."""

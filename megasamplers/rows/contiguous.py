@@ -12,6 +12,7 @@ from megasamplers._values import checked_index, flag, whole
 from megasamplers.documents.shard_file import ShardFile
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders.keyed import derive_one
+from megasamplers.rows.apart import document_starts, kept_apart
 from megasamplers.rows.equal import EqualRows
 
 
@@ -47,9 +48,12 @@ class ContiguousRows(EqualRows):
         reset_attention_mask: bool = False,
         create_attention_mask: bool = False,
         pad_token: int | None = None,
+        inter_document_masking: bool = False,
     ) -> None:
         masks = eod_mask_loss, reset_position_ids, reset_attention_mask, create_attention_mask
-        super().__init__(seq_length, seed, eod_token, *masks, pad_token)
+        super().__init__(seq_length, seed, eod_token, *masks, pad_token, inter_document_masking)
+        if self.inter_document_masking and not file.documents and eod_token is None:
+            raise SamplerConfigError(f"{file.name} has no table of documents. To keep them apart, give eod_token.")
         self.file, self.document_range, self.offsets = file, document_range, flag("offsets", offsets)
         start, stop = (0, file.tokens) if span is None else span
         start = whole("the start of span", start, 0, file.tokens)
@@ -80,7 +84,10 @@ class ContiguousRows(EqualRows):
             )
         text, weights = self.file.read(labelled)
         seams = list(accumulate(stop - start for start, stop in ranges[:-1])) if len(ranges) > 1 else ()
-        return self._row(text, text, weights, self._padding(text) if self._may_be_padded else None, seams)
+        row = self._row(text, text, weights, self._padding(text) if self._may_be_padded else None, seams)
+        if self.inter_document_masking:
+            return kept_apart(row, document_starts(self.file, ranges, row["tokens"], self.eod_token))
+        return row
 
     def get_in_epoch(self, index: int, epoch: int) -> dict[str, torch.Tensor]:
         """Row `index` as it is in that epoch."""

@@ -12,7 +12,8 @@ from torch.utils.data import Dataset
 from megasamplers._values import flag, optional_whole, whole
 from megasamplers.errors import SamplerConfigError
 
-MASKS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask", "create_attention_mask")
+MASKS: tuple[str, ...] = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask", "create_attention_mask")
+MASKS += ("inter_document_masking",)
 
 
 class EqualRows(Dataset[dict[str, torch.Tensor]]):
@@ -31,6 +32,7 @@ class EqualRows(Dataset[dict[str, torch.Tensor]]):
         reset_attention_mask: bool,
         create_attention_mask: bool,
         pad_token: int | None,
+        inter_document_masking: bool = False,
     ) -> None:
         self.seq_length, self.seed = whole("seq_length", seq_length, 1, 2**30), whole("seed", seed, 0, 2**64 - 1)
         self.eod_token = optional_whole("eod_token", eod_token)
@@ -38,6 +40,7 @@ class EqualRows(Dataset[dict[str, torch.Tensor]]):
         self.reset_position_ids = flag("reset_position_ids", reset_position_ids)
         self.reset_attention_mask = flag("reset_attention_mask", reset_attention_mask)
         self.create_attention_mask = flag("create_attention_mask", create_attention_mask)
+        self.inter_document_masking = flag("inter_document_masking", inter_document_masking)
         for name in MASKS[:3]:
             if getattr(self, name) and eod_token is None:
                 raise SamplerConfigError(f"{name}=True needs eod_token. Set it to the token that ends a document.")

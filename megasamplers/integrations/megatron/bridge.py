@@ -15,8 +15,10 @@ import yaml
 
 from megasamplers._values import whole
 from megasamplers.config.megatron import Job, bridge_job
+from megasamplers.errors import SamplerConfigError
 from megasamplers.integrations.megatron.datasets import build_datasets
 from megasamplers.integrations.megatron.external import ExternalIterator, forgotten_resume
+from megasamplers.integrations.megatron.on_demand import on_demand
 from megasamplers.integrations.megatron.patching import require, unknown_version, wrap
 from megasamplers.integrations.megatron.refusals import Refusals
 from megasamplers.integrations.megatron.saved import Saved
@@ -72,6 +74,8 @@ class Bridge:
         return stock(*arguments, **keywords)
 
     def _build_iterators(self, stock: Stock, cfg: Any, train_state: Any, *others: Any, **keywords: Any) -> Any:
+        if self._settings.get("log_sources"):
+            raise SamplerConfigError("log_sources is for Megatron-LM's loop, and not Bridge's. Give log_sources=false.")
         size = inspect.signature(stock).bind(cfg, train_state, *others, **keywords).arguments["dp_group"].size()
         self._job, self._data = bridge_job(cfg, train_state.step, train_state.consumed_train_samples, size), None
         self._train_state = train_state
@@ -104,7 +108,7 @@ class Bridge:
 
     def _build_loader(self, stock: Stock, dataset: Any, consumed_samples: int, *others: Any, **keywords: Any) -> Any:
         if dataset is None or dataset is not self._training_set or self._job is None:
-            return stock(dataset, consumed_samples, *others, **keywords)
+            return on_demand(stock(dataset, consumed_samples, *others, **keywords), self._settings)
         self._training_set = None
         self._data = TrainingData(dataset, self._job, self._settings, stock(dataset, 0, *others, **keywords))
         if self._job["dataloader_type"] == "external":

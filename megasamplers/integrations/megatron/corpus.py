@@ -22,7 +22,7 @@ from megasamplers.orders import SequentialOrder
 
 _MASKS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask")
 _ROW_KEYS = {*FILE_KEYS, "exclude", "split", "weights", "packing", "shuffle", "eod_token", "create_attention_mask"}
-_ROW_KEYS |= {*_MASKS}
+_ROW_KEYS |= {*_MASKS, "inter_document_masking"}
 _LATER_WEIGHTS = ("stages", "changes")  # `weights` may leave out the sources that these name.
 _NO_TOKEN = -1  # What GPTDataset takes for padding if the tokenizer has no pad token that it can use.
 
@@ -33,12 +33,15 @@ class JobCorpus(Corpus):
     sampler_settings: dict[str, Any]  # Of the training part: the keys that are left for its sampler.
     held_out = ""  # Of the training part: a digest of the other parts, if they list shards.
     pad_token = _NO_TOKEN
+    is_cut = False  # Under context parallelism Megatron cuts every entry of a batch along its tokens.
 
     def get_in_epoch(self, index: int, epoch: int) -> Any:
         row = super().get_in_epoch(index, epoch)
         row["loss_mask"][row["labels"] == self.pad_token] = 0
         for key in ("tokens", "labels"):  # The embedding may have no place for it.
             row[key][row[key] == self.pad_token] = 0
+        if self.is_cut:
+            row["dataset_id"] = row["tokens"].new_full(row["tokens"].shape, row["dataset_id"])
         return row
 
 
@@ -90,6 +93,8 @@ def build_corpus(job: Job, settings: dict[str, Any], sizes: Any, tokenizer: Any)
         else:
             parts.append(None)
     corpora = [one.dataset for each in parts[1:] if each for one in (each if isinstance(each, list) else [each])]
+    for corpus in (train, *corpora):
+        corpus.is_cut = (job["context_parallel_size"] or 1) > 1
     if any(corpus.lists_folders for corpus in corpora):
         train.held_out = f"{label_of(json.dumps([corpus.fingerprint for corpus in corpora], sort_keys=True)):x}"
     return parts
@@ -99,10 +104,12 @@ def _config(job: Job, settings: dict[str, Any], tokenizer: Any) -> dict[str, Any
     """The keys, and where they are silent Megatron's arguments."""
     config = {name: bool(job[name]) for name in _MASKS} | {"seed": job["seed"], "seq_length": job["seq_length"]}
     config["create_attention_mask"] = bool(job["create_attention_mask_in_dataloader"])
+    if job["dataloader_inter_document_masking"]:
+        config["inter_document_masking"] = True
     if "train_tokens" not in settings and (job["train_samples"] or job["train_iters"]):
         config["train_samples"] = job.samples
     config |= {key: value for key, value in settings.items() if key not in (*LOADER_KEYS, *LAUNCHER_KEYS)}
-    if any(config.get(name) for name in (*_MASKS, "exclude")):
+    if any(config.get(name) for name in (*_MASKS, "exclude", "inter_document_masking")):
         config.setdefault("eod_token", _attribute(tokenizer, "eod"))
     # The launcher itself refuses a count without state, unless strict=false or the run has had no data.
     return config | {"unedited": True}

@@ -10,17 +10,18 @@ import numpy as np
 
 from megasamplers._values import replaced
 from megasamplers.compat.megatron_lm import global_args
+from megasamplers.config.launch import TrainerSizes, without_sizes
 from megasamplers.config.megatron import Job
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.integrations.megatron.corpus import build_corpus
 from megasamplers.integrations.megatron.refusals import allows
-from megasamplers.integrations.megatron.saved import Saved, reads_in_order, skipped_samples
+from megasamplers.integrations.megatron.saved import Saved, live_sizes, reads_in_order, skipped_samples
 from megasamplers.megatron_data.arguments import LISTS
 
 Provide = Callable[[Callable[[Any], Any]], Any]  # Calls the script's provider, with a change to Megatron's sizes.
 
 # Under these the script expects other rows than GPTDataset's plain ones.
-_OTHER_ROWS = ("sft", "fim_data", "dataloader_inter_document_masking", "hybrid_context_parallel")
+_OTHER_ROWS = ("sft", "fim_data", "hybrid_context_parallel")
 _GPT_KEYS = {"tokens", "labels", "loss_mask", "position_ids", "attention_mask", "dataset_id"}
 _COMPARED_ROWS = 16
 
@@ -33,6 +34,8 @@ def build_datasets(
     sizes: Callable[[], Any],
     tokenizer: Callable[[], Any],
 ) -> Any:
+    own = TrainerSizes(job["seq_length"], job["micro_batch_size"], job.data_parallel_size, live_sizes(job))
+    settings = without_sizes(settings, own, "Megatron")
     if settings.get("name") == "corpus":
         if flag := next((name.replace("_", "-") for name in _OTHER_ROWS if job[name]), None):
             raise SamplerConfigError(f"name=corpus can't give the rows that --{flag} needs. Drop one.")

@@ -9,17 +9,18 @@ from typing import Any
 
 from megasamplers._values import choice, flag, shown, suggestion
 from megasamplers.config.keys import LOADER_KEYS, NAMES
+from megasamplers.config.launch import read_settings
 from megasamplers.config.settings import flat_settings
 from megasamplers.errors import SamplerConfigError
 from megasamplers.integrations.megatron.bridge import Bridge
 from megasamplers.integrations.megatron.lm import MegatronLM
 from megasamplers.integrations.megatron.patching import after_import, unknown_version
 from megasamplers.integrations.megatron.refusals import LAUNCHER_KEYS, RISKS
+from megasamplers.integrations.megatron.source_log import SourceLog
 
-# Megatron counts its iterations by these, so a second value could only disagree.
+# Megatron decides these, so a second value could only disagree.
 _MEGATRONS = (
-    *("micro_batch_size", "global_batch_size", "rampup_batch_size", "step_batch_size_schedule", "seq_length"),
-    *("data_parallel_rank", "data_parallel_size", "group", "consumed_samples", "total_samples", "dataloader_type"),
+    *("data_parallel_rank", "group", "consumed_samples", "dataloader_type"),
     *("dataset", "part", "drop_last", "pad_samples_to_global_batch_size", "data_sharding"),
 )
 _NOT_FOR_TRAINING = ("evaluation", "token_budget", "batch", "random_batch")  # Megatron pulls equal micro-batches.
@@ -28,7 +29,7 @@ _settings: dict[str, Any] = {}
 _installed = False
 
 
-def install(**config: Any) -> None:
+def install(config: Any = None, **keys: Any) -> None:
     """Makes Megatron-LM's or Megatron Bridge's `pretrain()` read its training data through megasamplers.
 
     With no arguments the job has Megatron's own datasets and order. Its checkpoints then hold our state, `cyclic` goes
@@ -36,10 +37,12 @@ def install(**config: Any) -> None:
     `pretrain()`. A second call adds its keys to the first's.
 
     Args:
-        **config: A config's keys, such as `name="corpus"` or `skip_steps=[41200]`. Batch sizes and ranks come from
-            Megatron. With `strict=False`, a checkpoint that would be refused gives its position alone. `allow` lists
-            single refusals to lift, as their errors name them. `original_data_path` says what data a job of stock
-            Megatron had, where its checkpoint no longer shows that.
+        config: The path of a YAML or JSON file as the commands take it, or a dict of its keys. Batch sizes,
+            `seq_length` and the number of ranks come from Megatron, and the job is refused if it has others.
+        **keys: Keys that win over the config's, such as `name="corpus"` or `skip_steps=[41200]`. With `strict=False`,
+            a checkpoint that would be refused gives its position alone. `allow` lists single refusals to lift, as
+            their errors name them. `original_data_path` says what data a job of stock Megatron had, where its
+            checkpoint no longer shows that.
 
     Raises:
         SamplerConfigError: For an unknown key, or a Megatron whose functions are not as this release knows them. If
@@ -51,7 +54,8 @@ def install(**config: Any) -> None:
         pretrain(...)
     """
     global _installed
-    given = {key: value for key, value in flat_settings(config, {}).items() if value is not None}
+    config = read_settings(config) if isinstance(config, str | os.PathLike) else {} if config is None else config
+    given = {key: value for key, value in flat_settings(config, flat_settings(keys, {})).items() if value is not None}
     risks = {*_settings.get("allow", ()), *(choice("allow", risk, RISKS) for risk in _words("allow", given))}
     given.pop("allow", None)
     if "original_data_path" in given:
@@ -74,6 +78,8 @@ def install(**config: Any) -> None:
         after_import("megatron.bridge.training.train", bridge.patch_train)
         after_import("megatron.bridge.training.setup", bridge.patch_setup)
         _installed = True
+    if settings.get("log_sources") and not _settings.get("log_sources"):
+        after_import("megatron.training", SourceLog().patch)
     _settings.update(settings)
 
 
@@ -92,8 +98,10 @@ def _checked(settings: dict[str, Any]) -> dict[str, Any]:
         settings["name"] = choice("name", settings["name"], [name for name in NAMES if name not in _NOT_FOR_TRAINING])
     if settings.get("original_data_path") == []:
         raise SamplerConfigError("original_data_path is empty. Give the job's weights and files, as for --data-path.")
-    if "strict" in settings:
-        settings["strict"] = flag("strict", settings["strict"])
+    for key in settings.keys() & {"strict", "log_sources"}:
+        settings[key] = flag(key, settings[key])
+    if settings.get("log_sources") and settings.get("name") != "corpus":
+        raise SamplerConfigError("log_sources needs sources with names. Give name=corpus too.")
     known = {*NAMES[settings.get("name", "random")].keys, *LOADER_KEYS, "name", *LAUNCHER_KEYS} - {*_MEGATRONS}
     for key in settings:
         if key in _MEGATRONS:

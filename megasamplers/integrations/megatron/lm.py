@@ -15,6 +15,7 @@ import torch.distributed as dist
 from megasamplers.compat.megatron_lm import build_pretraining_data_loader
 from megasamplers.config.megatron import RECORD, Job
 from megasamplers.integrations.megatron.datasets import build_datasets
+from megasamplers.integrations.megatron.on_demand import on_demand
 from megasamplers.integrations.megatron.patching import require, unknown_version, wrap
 from megasamplers.integrations.megatron.refusals import Refusals
 from megasamplers.integrations.megatron.saved import Saved
@@ -124,7 +125,7 @@ class MegatronLM:
             or began in (None, job.validation_layout)
             or not len(dataset)
         ):
-            return stock(dataset, consumed_samples)
+            return on_demand(stock(dataset, consumed_samples), self._settings)
         originals = dict(zip(("original_micro_batch_size", "original_data_parallel_size"), began or (), strict=True))
         return build_pretraining_data_loader(dataset, consumed_samples, **originals)
 

@@ -16,6 +16,7 @@ from megasamplers.corpus.config import train_samples_in
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.integrations.megatron.corpus import JobCorpus
 from megasamplers.integrations.megatron.external import ExternalIterator, forgotten_resume
+from megasamplers.integrations.megatron.on_demand import drawn_seed
 from megasamplers.integrations.megatron.patching import unknown_version
 from megasamplers.integrations.megatron.refusals import LAUNCHER_KEYS, DataEnd, allows
 from megasamplers.integrations.megatron.saved import Saved, live_sizes, reads_in_order, skipped_samples
@@ -255,7 +256,7 @@ class TrainingData(Iterator[Any]):
 
     def __iter__(self) -> TrainingData:
         if self._workers_seed is None:
-            self._draw_seed()
+            self._workers_seed = drawn_seed()
         return self
 
     def __next__(self) -> Any:
@@ -265,14 +266,9 @@ class TrainingData(Iterator[Any]):
             raise SamplerConfigError(self.end.message)  # For a script with a training step of its own.
         epoch = plan.order.epoch_at(count)
         if self._workers_seed is None or (self._epoch not in (None, epoch) and not self.loader.persistent_workers):
-            self._draw_seed()
+            self._workers_seed = drawn_seed()
         self._epoch, self.loader.generator = epoch, self.settings.get("generator") or self._workers_seed
         return next(self._batches)
-
-    def _draw_seed(self) -> None:
-        """Each pass of a stock loader takes a number from the global generator, and all later draws depend on that."""
-        self._workers_seed = torch.Generator().set_state(torch.get_rng_state())
-        torch.empty((), dtype=torch.int64).random_()
 
 
 def _say(line: str) -> None:
