@@ -7,15 +7,15 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from megasamplers.documents.shard_file import Ranges, ShardFile
+from megasamplers.documents.shard_file import ShardFile
 
 _WINDOW = 4096  # Documents whose edges are read at once.
 
 
-def kept_apart(row: dict[str, torch.Tensor], starts: Iterable[int]) -> dict[str, torch.Tensor]:
-    """`starts` are the places at which documents begin. Its `cu_seqlens` are filled up, so that rows can be stacked."""
+def kept_apart(row: dict[str, torch.Tensor], ends: Iterable[int]) -> dict[str, torch.Tensor]:
+    """`ends` are the places at which documents end. Its `cu_seqlens` are filled up, so that rows can be stacked."""
     size = len(row["tokens"])
-    edges = np.unique(np.minimum([0, *starts, size], size))
+    edges = np.unique(np.minimum([0, *ends, size], size))
     lengths, filled = np.diff(edges), np.full(size + 1, size, np.int32)
     filled[: len(edges)] = edges
     row.pop("attention_mask", None)
@@ -23,20 +23,11 @@ def kept_apart(row: dict[str, torch.Tensor], starts: Iterable[int]) -> dict[str,
     return row | {"cu_seqlens": torch.from_numpy(filled), "max_seqlen": torch.tensor(lengths.max(), dtype=torch.int32)}
 
 
-def document_starts(file: ShardFile, ranges: Ranges, tokens: torch.Tensor, eod_token: int | None) -> list[int]:
-    """In the row with those inputs: at each seam, and where the file's table says, or else after each `eod_token`."""
-    starts, at = [] if file.documents else (np.flatnonzero(tokens.numpy() == eod_token) + 1).tolist(), 0
-    for start, stop in ranges:
-        starts.append(at)
-        if file.documents:
-            edges = _edges_round(file, start, stop)
-            starts += (edges[(start < edges) & (edges < stop)] - start + at).tolist()
-        at += stop - start
-    return starts
+def edges_round(file: ShardFile, start: int, stop: int) -> np.ndarray:
+    """Edges of documents, from one at or before `start` to one at or after `stop`.
 
-
-def _edges_round(file: ShardFile, start: int, stop: int) -> np.ndarray:
-    """Guessing the place from the documents' mean length takes two or three reads, where bisection takes twenty."""
+    It guesses their place from the documents' mean length, because bisection would take a read for each halving.
+    """
     (low, begin), (high, end) = (0, 0), (file.documents, file.tokens)
     while True:
         guess = low + (start - begin) * (high - low) // (end - begin)

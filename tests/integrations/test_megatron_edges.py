@@ -9,15 +9,17 @@ import torch
 from megasamplers import ChunkedDataset, Corpus, IndexedDocuments, SamplerConfigError
 from megasamplers.rows import apart
 from tests.support.megatron_data import write_documents
-from tests.support.megatron_jobs import RUN
+from tests.support.megatron_jobs import RUN, until
 from tests.support.shards import write_shard
 
 pytestmark = pytest.mark.usefixtures("token_files")
 
 
-def rows_of(path, seq_length, **options):
+def rows_of(path, seq_length, offsets=False, **options):
     keys = {"sources": {"web": path}, "seq_length": seq_length, "inter_document_masking": True}
-    return Corpus.from_config(keys | options).shards.datasets[0]
+    rows = Corpus.from_config(keys | options).shards.datasets[0]
+    rows.offsets = offsets
+    return rows
 
 
 def compare_with_gpt_dataset():
@@ -40,7 +42,7 @@ def compare_with_gpt_dataset():
         contiguous = rows_of(prefix, length, eod_token=30, **options)
         assert len(theirs) == len(chunked) > 10
         for index in range(len(theirs)):
-            for row in (chunked[index], contiguous.row_from([(index * length, (index + 1) * length)])):
+            for row in (chunked[index], contiguous[index]):
                 torch.testing.assert_close(row, theirs[index], rtol=0, atol=0)
 
 
@@ -48,14 +50,18 @@ def test_rows_are_those_of_gpt_dataset(server):
     server.run(1, compare_with_gpt_dataset)
 
 
-def test_under_pretrain_every_part_has_its_documents_edges(server):
-    job = server.pretrain(f"{RUN} --train-iters 4 --dataloader-inter-document-masking", keys="name=corpus")
+@pytest.mark.parametrize("begun_by", ["", "stock"])
+def test_under_pretrain_every_part_has_its_documents_edges(server, begun_by):
+    run = f"{RUN} --dataloader-inter-document-masking"
+    if begun_by:
+        server.pretrain(f"{run} {until(1)}")
+    job = server.pretrain(f"{run} {until(4)}", keys="name=corpus")
     firsts = {int(document[0]) for name in ("web", "code") for document in IndexedDocuments(name)}
     for note in (note for note in job.notes if "tokens" in note):
         for tokens, edges in zip(note["tokens"], note["cu_seqlens"], strict=True):
             starts = [at for at, token in enumerate(tokens) if not at or token in firsts]
             assert edges == starts + [8] * (9 - len(starts))
-    assert len(job.rows("cu_seqlens")) == 4 and job.rows("cu_seqlens", training=False)
+    assert 4 in job.rows("cu_seqlens") and job.rows("cu_seqlens", training=False)
 
 
 @pytest.mark.parametrize("format", ["megatron", "datatrove"])
@@ -63,7 +69,7 @@ def test_edges_are_found_in_a_long_and_uneven_table_and_a_seam_is_one(format, mo
     monkeypatch.setattr(apart, "_WINDOW", 4)
     lengths = [1] * 60 + [300, 0, 0, 2] + [40] * 5 + [3, 0, 1] * 30
     edges = np.cumsum(lengths)
-    rows = rows_of(write_shard("one", np.split(np.arange(edges[-1]), edges[:-1]), format), 20)
+    rows = rows_of(write_shard("one", np.split(np.arange(edges[-1]), edges[:-1]), format), 20, offsets=True)
     seams = 0
     for epoch in range(3):
         for row in (rows.get_in_epoch(index, epoch) for index in range(len(rows))):
@@ -72,13 +78,22 @@ def test_edges_are_found_in_a_long_and_uneven_table_and_a_seam_is_one(format, mo
             assert row["cu_seqlens"].tolist() == starts + [20] * (21 - len(starts))
             seams += 0 in tokens[1:]
     assert seams
-    row = rows.row_from([(100, 105), (200, 215)])  # Both lie in one document.
+    row = rows_of(rows.file.name, 20).row_from([(100, 105), (200, 215)], 0)  # Both lie in one document.
     assert (row["cu_seqlens"][:4].tolist(), row["max_seqlen"]) == ([0, 5, 20, 20], 15)
     assert row["position_ids"].tolist() == [*range(5), *range(15)]
 
 
 def test_a_file_without_a_table_goes_by_eod_token():
     name = write_shard("one", [[1, 2, 9], [3, 9], [4, 5, 6, 7, 9]], "npy")
-    assert rows_of(name, 7, eod_token=9).row_from([(0, 6), (7, 8)])["cu_seqlens"].tolist() == [0, 3, 5, 6, 7, 7, 7, 7]
+    assert rows_of(name, 7, eod_token=9).row_from([(0, 6), (7, 8)], 0)["cu_seqlens"].tolist() == [
+        0,
+        3,
+        5,
+        6,
+        7,
+        7,
+        7,
+        7,
+    ]
     with pytest.raises(SamplerConfigError, match="has no table of documents. To keep them apart, give eod_token"):
         rows_of(name, 7)
