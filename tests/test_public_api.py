@@ -6,6 +6,7 @@ argument, and nothing else.
 
 import importlib
 import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,8 @@ MODULES = [
     *(f"megasamplers.integrations.{name}" for name in ("accelerate", "lightning", "megatron", "nemo")),
     *(f"megasamplers.integrations.{name}" for name in ("checkpoint", "transformers")),
 ]
+# What the package's own parts ask of one another. mkdocs.yml leaves these out of the reference.
+INTERNAL = re.compile(re.search(r'filters: \["!\^_", "!(.*)"\]', (LISTING.parents[2] / "mkdocs.yml").read_text())[1])
 
 
 def signature(function):
@@ -29,7 +32,7 @@ def members(cls, listed):
     foreign = [base for base in cls.__mro__ if not base.__module__.startswith("megasamplers")]
     for base in (base for base in cls.__mro__ if base not in foreign):
         for name, member in vars(base).items():
-            if name[0] != "_" and (base, name) not in listed and not any(hasattr(other, name) for other in foreign):
+            if name[0] != "_" and not INTERNAL.match(name) and (base, name) not in listed and not any(hasattr(other, name) for other in foreign):
                 listed.add((base, name))
                 is_method = inspect.isfunction(member) or isinstance(member, classmethod)
                 yield name + (signature(getattr(cls, name)) if is_method else "")

@@ -8,7 +8,9 @@ import torch
 from megasamplers._values import checked_index, flag, whole
 from megasamplers.documents.shard_file import Ranges, ShardFile
 from megasamplers.documents.store import Piece
+from megasamplers.errors import SamplerConfigError
 from megasamplers.orders.keyed import derive_one
+from megasamplers.rows.apart import edges_round
 from megasamplers.rows.equal import EqualRows, turned
 
 
@@ -44,9 +46,12 @@ class ContiguousRows(EqualRows):
         reset_attention_mask: bool = False,
         create_attention_mask: bool = False,
         pad_token: int | None = None,
+        inter_document_masking: bool = False,
     ) -> None:
         masks = eod_mask_loss, reset_position_ids, reset_attention_mask, create_attention_mask
-        super().__init__(seq_length, seed, eod_token, *masks, pad_token)
+        super().__init__(seq_length, seed, eod_token, *masks, pad_token, inter_document_masking)
+        if self.inter_document_masking and not file.documents and eod_token is None:
+            raise SamplerConfigError(f"{file.name} has no table of documents. To keep them apart, give eod_token.")
         self.file, self.document_range, self.offsets = file, document_range, flag("offsets", offsets)
         start, stop = (0, file.tokens) if span is None else span
         start = whole("the start of span", start, 0, file.tokens)
@@ -84,8 +89,11 @@ class ContiguousRows(EqualRows):
         ((_, _, tokens, start),), file = stretch, self.file
         if not file.documents:
             return [tokens - 1]
-        edges = file.edges(file.document_at(start), file.document_at(start + tokens - 2) + 1)
-        return np.diff(edges.clip(start, start + tokens - 1)).tolist()
+        stop = start + tokens - 1
+        return np.diff(np.unique(edges_round(file, start, stop).clip(start, stop))).tolist()
+
+    def _marked_ends(self, row: dict[str, torch.Tensor]) -> list[int]:
+        return [] if self.file.documents else (np.flatnonzero(row["tokens"].numpy() == self.eod_token) + 1).tolist()
 
     def _padding(self, text: np.ndarray) -> np.ndarray | None:
         return super()._padding(text) if self._may_be_padded else None
