@@ -32,7 +32,12 @@ def members(cls, listed):
     foreign = [base for base in cls.__mro__ if not base.__module__.startswith("megasamplers")]
     for base in (base for base in cls.__mro__ if base not in foreign):
         for name, member in vars(base).items():
-            if name[0] != "_" and not INTERNAL.match(name) and (base, name) not in listed and not any(hasattr(other, name) for other in foreign):
+            if (
+                name[0] != "_"
+                and not INTERNAL.match(name)
+                and (base, name) not in listed
+                and not any(hasattr(other, name) for other in foreign)
+            ):
                 listed.add((base, name))
                 is_method = inspect.isfunction(member) or isinstance(member, classmethod)
                 yield name + (signature(getattr(cls, name)) if is_method else "")

@@ -154,7 +154,9 @@ def at_lengths(config, lengths, first_share):
 def in_one_piece(config):
     order = (loader := at_lengths(config, [4096, 32768], 0.5)).batch_sampler.order
     indices = order.take(range(loader.consumed_samples, loader.consumed_samples + 10_000)).tolist()
-    stretches = (loader.dataset.shards.rows_of(stream).stretches(ranges, 0) for stream, ranges in order.recipes(indices).values())
+    stretches = (
+        loader.dataset.shards.rows_of(stream).stretches(ranges, 0) for stream, ranges in order.recipes(indices).values()
+    )
     return [statistics.mean(len(row) == 1 for row in stretches)]
 
 
@@ -176,7 +178,13 @@ def after_lengths(folder):
     (share,) = common.in_fork(in_one_piece, config)
     yield "rows of 32,768 in one piece, after half an epoch of 10^11 tokens at 4,096", f"{share:.1%}", "", "", "90%"
     before, after = common.medians(loader_times, config)
-    yield "a row from a loader, before any change of length and after five", f"{before:.0f} µs, {after:.0f} µs", "", f"{after / before:.2f}x", "2x"
+    yield (
+        "a row from a loader, before any change of length and after five",
+        f"{before:.0f} µs, {after:.0f} µs",
+        "",
+        f"{after / before:.2f}x",
+        "2x",
+    )
 
 
 if __name__ == "__main__":

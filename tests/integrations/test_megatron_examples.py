@@ -9,7 +9,7 @@ import pytest
 from megasamplers.integrations.megatron import install
 from tests.support.examples import commands, commands_in_help, run_example, under_torchrun
 from tests.support.megatron_data import write_documents
-from tests.support.megatron_jobs import ARGUMENTS, RUN, SCRIPT, TINY_MODEL, command
+from tests.support.megatron_jobs import ARGUMENTS, RUN, SCRIPT, TINY_MODEL, command, repeats, until
 
 pytestmark = pytest.mark.usefixtures("token_files")
 
@@ -27,6 +27,16 @@ def test_the_readmes_command(server):
     job = launched(server, words, f"{RUN} --micro-batch-size 1 --train-iters 2")
     assert usual == "..." and "single order over" in job.output and "data_parallel_size=8" in job.output
     assert len(job.tokens()) == len({*job.tokens()}) == 2 * 8 * 8
+
+
+def test_the_command_that_takes_a_job_over(server):
+    ((*words, _),), run = (
+        commands("takeover"),
+        "--split 80,10,10 --micro-batch-size 1 --global-batch-size 8 --train-iters 4",
+    )
+    first = server.pretrain(f"--data-path 0.7 web 0.3 code {run} {until(2)}")
+    second = launched(server, words, f"{run} --load saved")
+    assert [*second.rows()] == [3, 4] and repeats(first, second) == 0 and "what Megatron has left" in second.output
 
 
 def test_the_commands_in_help(server):
