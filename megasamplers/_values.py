@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import functools
 import numbers
 import re
 import reprlib
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from decimal import Decimal, InvalidOperation
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 from megasamplers._urls import without_secrets
 from megasamplers.errors import SamplerConfigError
+
+T = TypeVar("T")
 
 MAX_SAMPLES = 2**62
 MAX_GLOBAL_BATCH = 2**24
@@ -76,6 +79,13 @@ def replaced(owner: object, **attributes: object) -> Iterator[None]:
                 undo.callback(delattr, owner, name)
             setattr(owner, name, value)
         yield
+
+
+def cached(method: Callable[[Any], T]) -> functools.cached_property[T]:
+    """For what threads use. Before Python 3.12 all instances share one lock, which a fork may also leave held."""
+    kept = functools.cached_property(method)
+    vars(kept)["lock"] = contextlib.nullcontext()
+    return kept
 
 
 def is_a(value: Any, module: str, name: str) -> bool:

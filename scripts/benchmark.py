@@ -47,6 +47,7 @@ SCRIPTS = {
     "loader": "--quick",
     "corpus": "--quick",
     "shards": "--quick",
+    "buckets": "--quick",
     "packing": "--quick",
     "batch_by_size": "--samples 10000",
     "dispatch": "--megabytes 0.016 --rounds 2 --repeats 1",

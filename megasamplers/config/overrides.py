@@ -16,6 +16,10 @@ from megasamplers.errors import SamplerConfigError
 
 # What YAML reads in another way: functions, escapes, ${...} in a mapping, and words in a list (`no` is a language).
 _HYDRAS_OWN = re.compile(r"\(|\\[ ,]|^\{.*\$\{|^\[.*([^\d\s,.\[\]]|(?<![\d.])0\d)")
+# A colon after a key, and not one in quotes or in a URL's scheme, password or port.
+_COLON = re.compile(
+    r"""(?P<kept>(?<![^\s:,{\[])("[^"]*"|'[^']*')|://([^\s,{}@]*@)?([\w.-]+:\d{2,5}(?![.\d]))?)|:(?=\S)"""
+)
 
 
 def with_overrides(tree: dict[str, Any], overrides: list[str], starts_workers: bool = False) -> dict[str, Any]:
@@ -43,7 +47,7 @@ def with_overrides(tree: dict[str, Any], overrides: list[str], starts_workers: b
         if node is settings:
             for spelling in [spelling for spelling in node if plain_key(spelling) in replaced_by(plain_key(key))]:
                 del node[spelling]
-        node[key] = override_value(path, text)
+        node[key] = _secret_value(path, text) if "storage_options" in plain_key(path) else override_value(path, text)
     is_plain = not has_model and "${" not in str(settings)
     unused = () if starts_workers else LOADER_KEYS  # Their values may need variables that only the job has.
     return flat_settings(settings if is_plain else _resolved(tree, settings is not tree, unused), {})
@@ -67,10 +71,21 @@ def override_value(key: str, text: str) -> Any:
             if not (parsed := OverridesParser.create().parse_overrides([f"key={text}"])[0]).is_sweep_override():
                 return parsed.value()
     if text.startswith("{"):  # Hydra's {12:[2,1]} isn't YAML without the space.
-        text = re.sub(r":(?=\S)", ": ", text)
+        text = _COLON.sub(lambda found: found["kept"] or ": ", text)
     elif re.match(r"0\s*:\s+\d", text) or text.count("[") != text.count("]"):
         return text  # A schedule. Or a broken list, for which whatever reads it has a clearer error than YAML's.
     return parse_tree(text, f"The value of {key}")
+
+
+def _secret_value(key: str, text: str) -> Any:
+    """A parser's error may quote the text. Half a mapping means that the shell has made other words of the rest."""
+    with contextlib.suppress(SamplerConfigError):
+        if text.endswith("}") or not text.startswith("{"):
+            return override_value(key, text)
+    raise SamplerConfigError(
+        f"The value of {key} can't be read.\nQuote it for the shell and for YAML, as in "
+        "\"storage_options={key: 'a', secret: 'b'}\"."
+    )
 
 
 def _resolved(tree: dict[str, Any], nested: bool, unused: Container[str]) -> Any:

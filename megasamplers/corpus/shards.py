@@ -75,10 +75,11 @@ class Shards(Dataset[Any]):
         if not ((file := self.file_of(shard)) and file.is_remote):
             return
         rows = self.rows_of(recipe.stream) if recipe else self.datasets[shard]
-        if isinstance(rows, EqualRows):  # Its masks may be far larger than its tokens.
+        # No tensor is made: masks may be far larger than tokens, and a thread inside torch at exit aborts the process.
+        if isinstance(rows, EqualRows):
             rows.text_of(recipe.ranges if recipe else [(row * rows.seq_length, (row + 1) * rows.seq_length)], epoch)
         else:
-            rows.get_in_epoch(row, epoch)
+            rows.store.parts(rows.spans(row, epoch))
 
     def as_prefixes(self, shards: list[int]) -> list[Any]:
         """The `data` that each would have as a prefix, or None if it can't be one. One rank reads for all."""

@@ -11,6 +11,7 @@ import sys
 import time
 import zlib
 from collections.abc import Callable, Sequence
+from concurrent.futures import wait
 from typing import Any, TypeVar
 
 from megasamplers.errors import SamplerConfigError
@@ -48,8 +49,11 @@ def for_each(function: Callable[[T], R], items: Sequence[T], progress: str, in_t
     threads, found, said_at = Threads(), list[R](), time.monotonic() - _BETWEEN_LINES / 2
     try:
         futures = [threads.submit(function, item) for item in items] if in_threads else None
-        for result in (future.result() for future in futures) if futures else map(function, items):
-            found.append(result)
+        while (done := len(found)) < len(items):
+            if not futures:
+                found.append(function(items[done]))
+            elif wait([futures[done]], _BETWEEN_LINES / 10).done:
+                found.append(futures[done].result())
             if time.monotonic() - said_at > _BETWEEN_LINES:
                 said_at = time.monotonic()
                 logger.warning(progress, len(found), len(items))

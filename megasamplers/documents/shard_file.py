@@ -7,13 +7,12 @@ import dataclasses
 import hashlib
 from bisect import bisect_right
 from collections.abc import Sequence
-from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from megasamplers._values import whole
+from megasamplers._values import cached, whole
 from megasamplers.documents import formats
 from megasamplers.documents.formats import IDX_HEADER, Layout
 from megasamplers.documents.storage import AnyFile, Glimpse, RemoteFile, file_from
@@ -70,7 +69,7 @@ class ShardFile:
     def is_remote(self) -> bool:
         return isinstance(self.data, RemoteFile)
 
-    @cached_property
+    @cached
     def dtype(self) -> np.dtype:
         return np.dtype(self.layout.dtype)
 

@@ -16,8 +16,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from megasamplers._urls import is_url
+from megasamplers._values import cached
 from megasamplers.errors import SamplerConfigError
-from megasamplers.remote.access import WILDCARD, survey
+from megasamplers.remote.access import survey
 from megasamplers.remote.files import RemoteFile
 from megasamplers.remote.stores import Info
 
@@ -34,7 +35,7 @@ def located(path: str) -> str:
 
 def exists(path: str) -> bool:
     if is_url(path):
-        return not WILDCARD.search(path) and survey().info(path) is not None
+        return survey().has(path)
     return os.path.lexists(os.path.expanduser(path))  # A broken link should be reported, and not passed over.
 
 
@@ -130,13 +131,13 @@ class _RemoteGlimpse:
     def __init__(self, url: str) -> None:
         self.file = RemoteFile.at(url)
 
-    @functools.cached_property
+    @cached
     def first(self) -> bytes:
         is_small = self.file.size <= (_SMALL_INDEX if self.file.path.endswith(".idx") else 2 * _FIRST)
         self.file.first = self.file.read([(0, self.file.size if is_small else 2 * _FIRST)])
         return self.file.first[:_FIRST]
 
-    @functools.cached_property
+    @cached
     def last(self) -> bytes:
         return self.file.read([(max(self.file.size - _LAST, 0), self.file.size)])
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import abc
 import hashlib
 from collections.abc import Iterable, Mapping
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from megasamplers._values import listed, shown, whole
+from megasamplers._values import cached, listed, shown, whole
 from megasamplers.errors import SamplerConfigError
 
 Span = tuple[int, int, int]  # A document, and a start and a stop in it.
@@ -67,7 +66,7 @@ class Store(abc.ABC):
     def columns(self) -> set[str]:
         return {"input_ids"}
 
-    @cached_property
+    @cached
     def fingerprint(self) -> dict[str, Any]:
         """The counts and a fixed sample, so its cost doesn't grow with the data. Neither path nor dtype counts."""
         firsts = sorted({(self.documents - 1) * place // (_PLACES - 1) for place in range(_PLACES)})

@@ -35,7 +35,7 @@ class Remote(Protocol):
 
 class ReadAhead:
     def __init__(self, dataset: Remote) -> None:
-        self._dataset, self._threads = dataset, Threads()
+        self._dataset, self._threads, self._urgent = dataset, Threads(), Threads()
         self._most = max(min(_MOST, _MOST_TOKENS // dataset.remote_row_length), 1)
         self._reads: dict[tuple[int, int], Future[Notes]] = {}
         self._handed_out, self._waited, self._said_at = 0, 0.0, -_BETWEEN_LINES
@@ -50,6 +50,8 @@ class ReadAhead:
                     break
                 waiting.append((request, [self._begun(request, row, earlier) for row in _rows(request)]))
                 rows += len(request.indices)
+            while earlier:
+                earlier.popitem()[1].cancel()
             if not waiting:
                 return
             if not self._handed_out:  # A slow answer among the first would otherwise have no lead.
@@ -59,8 +61,9 @@ class ReadAhead:
             request, reads = waiting.popleft()
             found = Notes()
             for row, read in zip(_rows(request), reads, strict=True):
-                if read.done() and read.exception() and self._handed_out:  # The store may have come back since.
-                    read = self._threads.submit(self._read, request, row)
+                # The store may have come back since it failed. If not, the queue is hours of hopeless reads.
+                if self._handed_out and (read.cancel() or (read.done() and read.exception())):
+                    read = self._urgent.submit(self._read, request, row)
                 found |= self._wait_for(read, "Training").result()
                 self._reads.pop(row, None)
             rows, self._handed_out = rows - len(reads), self._handed_out + max(len(reads), 1)
@@ -68,6 +71,7 @@ class ReadAhead:
 
     def close(self) -> None:
         self._threads.close()
+        self._urgent.close()
 
     def _begun(self, request: Request, row: tuple[int, int], earlier: dict[tuple[int, int], Any]) -> Future[Notes]:
         self._reads[row] = earlier.pop(row, None) or self._threads.submit(self._read, request, row)

@@ -35,7 +35,7 @@ class Requests(Iterator[Request]):
 
     def __init__(self, sampler: Sampler, this: Pass, dataset: Any) -> None:
         self._sampler, self._cursor, self._stop, self.attempt = sampler, cursor_of(sampler), this.stop, 0
-        remote: Any = dataset if hasattr(type(dataset), "read_ahead") else getattr(sampler, "corpus", None)
+        remote: Any = dataset if hasattr(type(dataset), "remote_row_length") else getattr(sampler, "corpus", None)
         self._ahead = ReadAhead(remote) if remote is not None and remote.remote_row_length else None
         self._begin(this)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import itertools
 import warnings
@@ -228,8 +227,12 @@ class ResumableLoader(DataLoader[Any]):
             return map(Fetcher(self.dataset, self.collate_fn, None).__getitem__, wanted)
         if self._inner is not None and self.persistent_workers:
             attempt, wanted = itertools.tee(wanted)  # So that an attempt that fails takes no requests with it.
-            with contextlib.suppress(RuntimeError):  # The workers have gone since the last pass, as on Ctrl-C.
+            try:
                 return self._start(self._inner, attempt, this)
+            except SamplerConfigError:  # From reading ahead.
+                raise
+            except RuntimeError:  # The workers have gone since the last pass, as on Ctrl-C.
+                pass
         return self._start(self._new_inner(), wanted, this)
 
     def _start(self, inner: DataLoader[Fetched], wanted: Iterator[Request], this: Pass) -> Iterator[Fetched]:

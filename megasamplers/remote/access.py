@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
 from urllib.parse import unquote
@@ -26,21 +26,20 @@ class Access:
     def __init__(self, options: Any = None) -> None:
         if not isinstance(options, Mapping | None):
             raise SamplerConfigError("storage_options must be a mapping of a client's options, like {anon: true}.")
-        self._options = dict(options or {})
+        self._options = _mapped(options or {}, str)
         self._secrets: dict[str, tuple[str, str]] = {}  # A name with its password, and a query, by a start of URLs.
 
     def taking_secrets(self, value: Any) -> Any:
         """A part of a config, without the secrets in its URLs."""
-        if isinstance(value, Mapping):
-            return {self.taking_secrets(key): self.taking_secrets(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [*map(self.taking_secrets, value)]
-        if not isinstance(value, str) or "://" not in value:
-            return value
-        for url in (url for url in SECRETS.finditer(value) if url["user"] or url["query"]):
-            start = _BESIDE.sub("", WILDCARD.split(url["scheme"] + url["place"], maxsplit=1)[0])
-            self._secrets[start.rstrip("/")] = url["user"] or "", url["query"] or ""
-        return without_secrets(value)
+        return _mapped(value, self._taking)
+
+    def _taking(self, text: str) -> str:
+        for url in SECRETS.finditer(text) if "://" in text else ():
+            if url["user"] or url["query"]:
+                start = _BESIDE.sub("", WILDCARD.split(url["scheme"] + url["place"], maxsplit=1)[0]).rstrip("/")
+                # Without the slash they would go to any host whose name begins alike.
+                self._secrets[start + "/" * (start.count("/") == 2)] = url["user"] or "", url["query"] or ""
+        return without_secrets(text)
 
     def ask(self, url: str, request: Callable[[Store, str], T]) -> T:
         return patiently(url, lambda: request(*self._store(url)), self._hidden)
@@ -51,7 +50,7 @@ class Access:
 
     def _store(self, url: str) -> tuple[Store, str]:
         scheme, _, place = url.partition("://")
-        starts = (url[:end] for end in range(len(url), 0, -1)) if self._secrets else ()
+        starts = (f"{url}/"[:end] for end in range(len(url) + 1, 0, -1)) if self._secrets else ()
         user, query = next((self._secrets[start] for start in starts if start in self._secrets), ("", ""))
         # With several kinds of store, each has its options under its scheme.
         by_scheme = "::" not in scheme and self._options.keys() & {scheme, "s3", "http", "https", "gs"}
@@ -70,6 +69,17 @@ class Access:
         return "Access(...)"
 
 
+def _mapped(value: Any, function: Callable[[str], str]) -> Any:
+    """In plain dicts and lists, as OmegaConf's aren't, with each text passed through the function."""
+    if isinstance(value, str):
+        return function(value)
+    if isinstance(value, Mapping):
+        return {_mapped(key, function): _mapped(item, function) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, bytes | range):
+        return [_mapped(item, function) for item in value]
+    return value
+
+
 def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
@@ -83,6 +93,10 @@ class Survey:
 
     def __init__(self, access: Access) -> None:
         self.access, self._seen, self._listed = access, dict[str, Info | None](), set[str]()
+
+    def has(self, url: str) -> bool:
+        """No request is made for what is surely a pattern. Brackets are in names too."""
+        return (url in self._seen or not re.search(r"[*?]", url)) and self.info(url) is not None
 
     def info(self, url: str) -> Info | None:
         """None if there is nothing."""

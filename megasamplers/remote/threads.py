@@ -34,7 +34,8 @@ class Threads:
     def _work(self) -> None:
         while (call := self._calls.get()) and not self._closed.is_set():
             try:
-                call[0].set_result(call[1]())
+                if call[0].set_running_or_notify_cancel():
+                    call[0].set_result(call[1]())
             except BaseException as error:
                 call[0].set_exception(error)
 

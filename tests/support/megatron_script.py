@@ -31,6 +31,7 @@ def datasets(sizes, vp_stage=None):
         split=args.split,
         path_to_cache=args.data_cache_path,
         mmap_bin_files=args.mmap_bin_files,
+        object_storage_cache_path=args.object_storage_cache_path,
         tokenizer=get_tokenizer(),
         reset_position_ids=False,
         reset_attention_mask=False,

@@ -62,9 +62,8 @@ def install(config: Any = None, **keys: Any) -> None:
         given["original_data_path"] = _words("original_data_path", given)
     for key in sorted(given.keys() & _settings.keys()):
         if given[key] != _settings[key]:
-            raise SamplerConfigError(
-                f"{key} is given twice, as {shown(_settings[key])} and {shown(given[key])}. Keep one."
-            )
+            both = "" if key == "storage_options" else f", as {shown(_settings[key])} and {shown(given[key])}"
+            raise SamplerConfigError(f"{key} is given twice{both}. Keep one.")
     settings = _checked(_settings | given | {"allow": risks})
     if not _installed:
         if not any(
