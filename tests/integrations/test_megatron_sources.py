@@ -6,6 +6,7 @@ import re
 import runpy
 import sys
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,6 +19,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from megasamplers import build_dataloader
 from megasamplers._values import replaced
 from megasamplers.integrations.megatron import install
+from tests.support import bridge_script
 from tests.support.examples import commands, example, run_example, shape_of, under_torchrun
 from tests.support.megatron_data import SOURCES, write_documents
 from tests.support.megatron_jobs import ARGUMENTS, INTERLEAVED, SCRIPT, command, joined, launch, until
@@ -208,6 +210,16 @@ def test_another_size_or_another_kind_of_loss_ends_every_rank(server):
     assert len(found) == 2 and all("global_batch_size=8, but Megatron has a global batch of 4" in one for one in found)
     found = server.refusals(2, with_a_scaled_loss)
     assert len(found) == 2 and all("log_sources can't split this script's loss" in one for one in found)
+
+
+def test_bridge_takes_the_file_but_not_log_sources(server):
+    (refusal,) = server.refusals(1, bridge_script.train, {"config": "data.yaml"}, "web", "single")
+    assert "log_sources is for Megatron-LM's loop" in refusal
+    keys = {"config": "data.yaml", "log_sources": False}
+    job = server.run(1, partial(bridge_script.train, iterations=4, workers=1), keys, "web", "single")
+    steps = build_dataloader(None, yaml.safe_load(FILE)).global_batches(steps=4)
+    assert job.rows() == {step.step: sorted(row for one in step for row in one["tokens"].tolist()) for step in steps}
+    assert job.rows(training=False)
 
 
 def counting_workers(arguments):

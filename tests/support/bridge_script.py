@@ -60,7 +60,7 @@ def forward_step(state, iterator, model):
     return model(batch["tokens"], batch["position_ids"], None, labels=batch["labels"]), loss_func
 
 
-def train(keys, data_path, dataloader_type, stop=None, iterations=12, sizes=(2, 8)):
+def train(keys, data_path, dataloader_type, stop=None, iterations=12, sizes=(2, 8), workers=0):
     """`keys` are those of install(), or None for stock Bridge."""
     from megatron.bridge.models.gpt_provider import GPTModelProvider, local_layer_spec
     from megatron.bridge.training import config, initialize, setup
@@ -102,7 +102,7 @@ def train(keys, data_path, dataloader_type, stop=None, iterations=12, sizes=(2, 
             data_path=data_path,
             split="80,10,10",
             dataloader_type=dataloader_type,
-            num_workers=0,
+            num_workers=workers,
             persistent_workers=False,
             **masks,
         ),
