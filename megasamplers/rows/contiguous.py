@@ -92,9 +92,8 @@ class ContiguousRows(EqualRows):
         stop = start + tokens - 1
         return np.diff(np.unique(edges_round(file, start, stop).clip(start, stop))).tolist()
 
-    def _document_ends(self, stretches: list[list[Piece]], row: dict[str, torch.Tensor]) -> list[int]:
-        marked = [] if self.file.documents else (np.flatnonzero(row["tokens"].numpy() == self.eod_token) + 1).tolist()
-        return super()._document_ends(stretches, row) + marked
+    def _marked_starts(self, row: dict[str, torch.Tensor]) -> list[int]:
+        return [] if self.file.documents else (np.flatnonzero(row["tokens"].numpy() == self.eod_token) + 1).tolist()
 
     def _padding(self, text: np.ndarray) -> np.ndarray | None:
         return super()._padding(text) if self._may_be_padded else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import numpy as np
 import torch
@@ -76,14 +76,24 @@ class EqualRows(Dataset[dict[str, torch.Tensor]]):
 
     def row_from(self, ranges: Ranges, epoch: int) -> dict[str, torch.Tensor]:
         """The row with those inputs, however many they are. Each stretch begins a document."""
-        stretches = self.stretches(ranges, epoch)
-        text, targets, weights = self._read([piece for stretch in stretches for piece in stretch])
-        inputs = (sum(stop - start for _, start, stop, _ in stretch) - 1 for stretch in stretches[:-1])
-        row = self._row(text, targets, weights, self._padding(text), list(accumulate(inputs)))
-        return kept_apart(row, self._document_ends(stretches, row)) if self.inter_document_masking else row
+        (text, targets, weights), seams, starts = self.text_of(ranges, epoch)
+        row = self._row(text, targets, weights, self._padding(text), seams)
+        return kept_apart(row, starts + self._marked_starts(row)) if self.inter_document_masking else row
 
-    def _document_ends(self, stretches: list[list[Piece]], row: dict[str, torch.Tensor]) -> list[int]:
-        return list(accumulate(length for stretch in stretches for length in self._lengths_in(stretch)))
+    def text_of(self, ranges: Ranges, epoch: int) -> tuple[Text, list[int], list[int]]:
+        """All the reading for that row, and at which inputs later stretches begin and, if they are wanted, documents."""
+        *earlier, last = stretches = self.stretches(ranges, epoch)
+        if not (earlier or self.inter_document_masking):
+            return self._read(last), [], []
+        seams = list(accumulate(sum(stop - start for _, start, stop, _ in stretch) - 1 for stretch in earlier))
+        starts: list[int] = []
+        for seam, stretch in zip([0, *seams], stretches, strict=True) if self.inter_document_masking else ():
+            starts += accumulate(self._lengths_in(stretch)[:-1], initial=seam)
+        return self._read([*chain(*stretches)]), seams, starts
+
+    def _marked_starts(self, row: dict[str, torch.Tensor]) -> list[int]:
+        """Where documents begin that no table shows."""
+        return []
 
     def size_of(self, ranges: Ranges, epoch: int) -> tuple[int, int]:
         """For that row, the sum of the lengths that attention spans, and the sum of their squares."""
