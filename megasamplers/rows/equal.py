@@ -81,7 +81,7 @@ class EqualRows(Dataset[dict[str, torch.Tensor]]):
         return kept_apart(row, starts + self._marked_starts(row)) if self.inter_document_masking else row
 
     def text_of(self, ranges: Ranges, epoch: int) -> tuple[Text, list[int], list[int]]:
-        """All the reading for that row, and at which inputs later stretches begin and, if they are wanted, documents."""
+        """All the reading for that row: its text, its seams, and where documents begin if they are kept apart."""
         *earlier, last = stretches = self.stretches(ranges, epoch)
         if not (earlier or self.inter_document_masking):
             return self._read(last), [], []
