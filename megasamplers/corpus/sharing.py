@@ -84,6 +84,8 @@ def _store(question: Any) -> Any:
     dist: Any = sys.modules.get("torch.distributed")
     if not (dist and dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return None
+    if dist.get_backend() == "fake":  # A dry run, with one process that stands for all.
+        return None
     key = hashlib.sha256(json.dumps(question, default=str).encode()).hexdigest()[:24]
     store = dist.PrefixStore(f"megasamplers/{key}", dist.distributed_c10d._get_default_store())  # noqa: SLF001
     return dist.PrefixStore(str(store.add(f"rank {dist.get_rank()}", 1)), store)

@@ -12,10 +12,10 @@ from megasamplers.documents.shard_file import ShardFile
 _WINDOW = 4096  # Documents whose edges are read at once.
 
 
-def kept_apart(row: dict[str, torch.Tensor], starts: Iterable[int]) -> dict[str, torch.Tensor]:
-    """`starts` are the places at which documents begin. Its `cu_seqlens` are filled up, so that rows can be stacked."""
+def kept_apart(row: dict[str, torch.Tensor], ends: Iterable[int]) -> dict[str, torch.Tensor]:
+    """`ends` are the places at which documents end. Its `cu_seqlens` are filled up, so that rows can be stacked."""
     size = len(row["tokens"])
-    edges = np.unique([0, *starts, size])
+    edges = np.unique(np.minimum([0, *ends, size], size))
     lengths, filled = np.diff(edges), np.full(size + 1, size, np.int32)
     filled[: len(edges)] = edges
     row.pop("attention_mask", None)

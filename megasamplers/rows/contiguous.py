@@ -92,7 +92,7 @@ class ContiguousRows(EqualRows):
         stop = start + tokens - 1
         return np.diff(np.unique(edges_round(file, start, stop).clip(start, stop))).tolist()
 
-    def _marked_starts(self, row: dict[str, torch.Tensor]) -> list[int]:
+    def _marked_ends(self, row: dict[str, torch.Tensor]) -> list[int]:
         return [] if self.file.documents else (np.flatnonzero(row["tokens"].numpy() == self.eod_token) + 1).tolist()
 
     def _padding(self, text: np.ndarray) -> np.ndarray | None:

@@ -76,31 +76,29 @@ class EqualRows(Dataset[dict[str, torch.Tensor]]):
 
     def row_from(self, ranges: Ranges, epoch: int) -> dict[str, torch.Tensor]:
         """The row with those inputs, however many they are. Each stretch begins a document."""
-        (text, targets, weights), seams, starts = self.text_of(ranges, epoch)
+        (text, targets, weights), seams, ends = self.text_of(ranges, epoch)
         row = self._row(text, targets, weights, self._padding(text), seams)
-        return kept_apart(row, starts + self._marked_starts(row)) if self.inter_document_masking else row
+        return kept_apart(row, ends + self._marked_ends(row)) if self.inter_document_masking else row
 
     def text_of(self, ranges: Ranges, epoch: int) -> tuple[Text, list[int], list[int]]:
-        """All the reading for that row: its text, its seams, and where documents begin if they are kept apart."""
-        *earlier, last = stretches = self.stretches(ranges, epoch)
-        if not (earlier or self.inter_document_masking):
-            return self._read(last), [], []
-        seams = list(accumulate(sum(stop - start for _, start, stop, _ in stretch) - 1 for stretch in earlier))
-        starts: list[int] = []
-        for seam, stretch in zip([0, *seams], stretches, strict=True) if self.inter_document_masking else ():
-            starts += accumulate(self._lengths_in(stretch)[:-1], initial=seam)
-        return self._read([*chain(*stretches)]), seams, starts
+        """All the reading for that row: its text, its seams, and if it keeps documents apart where those end."""
+        stretches = self.stretches(ranges, epoch)
+        if len(stretches) == 1 and not self.inter_document_masking:
+            return self._read(stretches[0]), [], []
+        inputs = (sum(stop - start for _, start, stop, _ in stretch) - 1 for stretch in stretches[:-1])
+        lengths = chain(*map(self._lengths_in, stretches)) if self.inter_document_masking else ()
+        return self._read([*chain(*stretches)]), [*accumulate(inputs)], [*accumulate(lengths)]
 
-    def _marked_starts(self, row: dict[str, torch.Tensor]) -> list[int]:
-        """Where documents begin that no table shows."""
+    def _marked_ends(self, row: dict[str, torch.Tensor]) -> list[int]:
+        """Those of documents that only the tokens show."""
         return []
 
     def size_of(self, ranges: Ranges, epoch: int) -> tuple[int, int]:
         """For that row, the sum of the lengths that attention spans, and the sum of their squares."""
-        lengths = [sum(stop - start for start, stop in ranges)]
+        lengths = [inputs := sum(stop - start for start, stop in ranges)]
         if self.reset_attention_mask:
             lengths = [length for stretch in self.stretches(ranges, epoch) for length in self._lengths_in(stretch)]
-        return sum(lengths), sum(length**2 for length in lengths)
+        return inputs, sum(length**2 for length in lengths)
 
     def _lengths_in(self, stretch: list[Piece]) -> list[int]:
         *lengths, last = (stop - start for _, start, stop, _ in stretch)

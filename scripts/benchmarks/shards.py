@@ -9,6 +9,7 @@ import re
 import statistics
 import sys
 import time
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -138,5 +139,53 @@ def after_edits(folder):
     yield work, f"{seconds:.2f} s; {state.stat().st_size / sources / each:.0f} bytes a shard", "", "", "3 s; 150"
 
 
+def at_lengths(config, lengths, first_share):
+    """A loader at the last length, after that share of an epoch at the first, and a twentieth at each between."""
+    state = None
+    for number, length in enumerate(lengths):
+        loader = ms.build_dataloader(None, config, seq_length=length, unedited=True)
+        if state:
+            loader.load_state_dict(state)
+        rows = int(len(loader.dataset) * (0.05 if number else first_share)) // 1024 * 1024
+        state = loader.state_dict() | {"consumed_samples": loader.consumed_samples + rows}
+    return loader
+
+
+def in_one_piece(config):
+    order = (loader := at_lengths(config, [4096, 32768], 0.5)).batch_sampler.order
+    indices = order.take(range(loader.consumed_samples, loader.consumed_samples + 10_000)).tolist()
+    stretches = (
+        loader.dataset.shards.rows_of(stream).stretches(ranges, 0) for stream, ranges in order.recipes(indices).values()
+    )
+    return [statistics.mean(len(row) == 1 for row in stretches)]
+
+
+def loader_times(config):
+    """For each row that a loader hands out, with the work of finding it. The two take turns."""
+    loaders = [at_lengths(config, [4096] * 2, 0.5), at_lengths(config, [4096, 8192, 2048, 32768, 16384, 4096], 0.5)]
+    passes, times = [iter(loader) for loader in loaders], [0.0, 0.0]
+    for _ in range(10):
+        for number, batches in enumerate(passes):
+            start = time.process_time()
+            rows = sum(len(batch["tokens"]) for batch in islice(batches, 2 if QUICK else 1024))
+            times[number] += (time.process_time() - start) / rows * 1e5
+    return times
+
+
+def after_lengths(folder):
+    write_folder(folder / "web", 2 if QUICK else 80, 100, 15.85)
+    config = CONFIG | {"sources": {"web": str(folder / "web")}, "longer_rows": "join"}
+    (share,) = common.in_fork(in_one_piece, config)
+    yield "rows of 32,768 in one piece, after half an epoch of 10^11 tokens at 4,096", f"{share:.1%}", "", "", "90%"
+    before, after = common.medians(loader_times, config)
+    yield (
+        "a row from a loader, before any change of length and after five",
+        f"{before:.0f} µs, {after:.0f} µs",
+        "",
+        f"{after / before:.2f}x",
+        "2x",
+    )
+
+
 if __name__ == "__main__":
-    common.run(beside_megatron, by_shards, cold_disk, after_edits)
+    common.run(beside_megatron, by_shards, cold_disk, after_edits, after_lengths)
