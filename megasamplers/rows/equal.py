@@ -37,7 +37,7 @@ class EqualRows(Dataset[dict[str, torch.Tensor]]):
         reset_attention_mask: bool,
         create_attention_mask: bool,
         pad_token: int | None,
-        inter_document_masking: bool,
+        inter_document_masking: bool = False,
     ) -> None:
         self.seq_length, self.seed = whole("seq_length", seq_length, 1, 2**30), whole("seed", seed, 0, 2**64 - 1)
         self.eod_token = optional_whole("eod_token", eod_token)
@@ -86,8 +86,10 @@ class EqualRows(Dataset[dict[str, torch.Tensor]]):
         if len(stretches) == 1 and not self.inter_document_masking:
             return self._read(stretches[0]), [], []
         inputs = (sum(stop - start for _, start, stop, _ in stretch) - 1 for stretch in stretches[:-1])
-        lengths = chain(*map(self._lengths_in, stretches)) if self.inter_document_masking else ()
-        return self._read([*chain(*stretches)]), [*accumulate(inputs)], [*accumulate(lengths)]
+        seams, ends = [*accumulate(inputs)], list[int]()
+        for seam, stretch in zip([0, *seams], stretches, strict=True) if self.inter_document_masking else ():
+            ends += accumulate(self._lengths_in(stretch)[:-1], initial=seam)  # The last length may count a label.
+        return self._read([*chain(*stretches)]), seams, ends
 
     def _marked_ends(self, row: dict[str, torch.Tensor]) -> list[int]:
         """Those of documents that only the tokens show."""
