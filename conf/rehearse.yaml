@@ -13,6 +13,7 @@ resume:
   data_path: null           # For a corpus: other sources after the kill, in any form that sampler.data_path takes.
   sources: null             # The same in the form of sampler.sources.
   exclude: null             # For a corpus: in place of sampler.exclude after the kill. It adds and removes shards.
+  seq_length: null          # For a corpus: another length after the kill. A longer one may need sampler.longer_rows.
 
 data:
   path: null                # A text file. null: the documentation that ships with CPython.

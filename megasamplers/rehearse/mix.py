@@ -16,7 +16,7 @@ from megasamplers.errors import SamplerConfigError
 from megasamplers.orders.base import as_skipping
 from megasamplers.rehearse.corpus import Corpus, read_corpus
 from megasamplers.rehearse.job import Job
-from megasamplers.rehearse.ledger import Listing, Mix
+from megasamplers.rehearse.ledger import Listing, Mix, Recut
 from megasamplers.rehearse.settings import Data, Resume
 from megasamplers.rehearse.sources import GENERATED_DATA_PATH, is_corpus, key_of, write_sources
 from megasamplers.sampling.plan import Plan
@@ -32,7 +32,7 @@ def corpus_job(data: Data, sampler: dict[str, Any], folder: Path) -> tuple[str, 
     seq_length = optional_whole("sampler.seq_length", sampler["seq_length"], 1) or data.seq_length
     rows |= {"seq_length": seq_length, "seed": sampler["seed"] or 0}
     rows |= {key: sampler[key] for key in ("weights", "stages", "changes")}
-    rest = {key: value for key, value in sampler.items() if key not in (*ROW_KEYS, "weights")}
+    rest = {key: value for key, value in sampler.items() if key not in (*ROW_KEYS, "weights", "seq_length")}
     if sampler["temperature"] is not None and sampler["weights"] is not None:
         raise SamplerConfigError("sampler.temperature and sampler.weights both set the weights. Keep one of the two.")
     if is_corpus(rows):
@@ -55,6 +55,7 @@ def corpus_job(data: Data, sampler: dict[str, Any], folder: Path) -> tuple[str, 
 def edited(job: Job, resume: Resume) -> Job:
     """`job` after the restart. Shards come and go through its keys alone, so no file is ever touched."""
     edit = {key: getattr(resume, key) for key in ("weights", "data_path", "sources", "exclude")}
+    edit["seq_length"] = optional_whole("resume.seq_length", resume.seq_length, 1)
     edit = {key: value for key, value in edit.items() if value is not None}
     if not is_corpus(job.corpus):
         if edit:
@@ -77,7 +78,22 @@ def mix_of(first: Plan, later: Plan, saved_step: int, is_edited: bool) -> Mix:
         step = later.steps.count(cut.after_cuts(start)) + 1
         skipped.setdefault(step, Counter()).update({key_of(shard): count for shard, count in rows if count})
     edit = "; ".join(describe_edit(before, order, cut.uncut(later.steps.after(saved_step)))) or "none to the order"
-    return Mix({1: _listing(before), saved_step + 1: _listing(order)}, skipped, edit if is_edited else None)
+    return Mix(
+        {1: _listing(before), saved_step + 1: _listing(order)},
+        skipped,
+        edit if is_edited else None,
+        _recut(before, order),
+    )
+
+
+def _recut(before: CorpusOrder, order: CorpusOrder) -> dict[str, Recut]:
+    was, now = before.account.shards, order.account.shards
+    sizes = (size for edit in order.account.edits[len(before.account.edits) :] for size in edit.sizes)
+    return {
+        key_of(now[n]): Recut(was[n].rows, was[n].length, now[n].rows, length, None if gives_up else now[n].inputs)
+        for n, _, length, gives_up in sizes
+        if n < len(was) and was[n].rows
+    }
 
 
 def _listing(order: CorpusOrder) -> Listing:

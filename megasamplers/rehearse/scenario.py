@@ -152,9 +152,13 @@ def _training_sampler(given: Mapping[str, Any], samples: int) -> dict[str, Any]:
             "An evaluation sampler starts at sample 0 on every pass, so it has no position to resume from.\n"
             "Rehearse a training sampler, such as sampler=shuffled."
         )
-    for key, remedy in _NOT_THE_USERS.items():
-        if given[key] is not None and (key, given[key]) != ("consumed_samples", 0):
-            raise SamplerConfigError(f"sampler.{key}={shown(given[key])} can't be set in a rehearsal. {remedy}")
+    set_keys = (
+        key for key in _NOT_THE_USERS if given[key] is not None and (key, given[key]) != ("consumed_samples", 0)
+    )
+    if key := next(set_keys, None):
+        raise SamplerConfigError(
+            f"sampler.{key}={shown(given[key])} can't be set in a rehearsal. {_NOT_THE_USERS[key]}"
+        )
     whole("sampler.num_workers", given["num_workers"], 0, _MAX_WORKERS)
     if given["multiprocessing_context"] != "fork":
         raise SamplerConfigError(

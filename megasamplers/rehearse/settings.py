@@ -32,6 +32,7 @@ class Resume:
     data_path: str | None = None
     sources: Any = None
     exclude: Any = None
+    seq_length: int | None = None
 
 
 @dataclass

@@ -21,6 +21,7 @@ from megasamplers.sampling.state import write_state
 class MegatronCheckpoint:
     record: Record
     job: Job | None  # Bridge saves no arguments.
+    is_stock: bool = False  # Then `record` is what its arguments imply.
 
     @property
     def first_iteration(self) -> int:
@@ -90,4 +91,4 @@ def _of_stock(job: Job) -> MegatronCheckpoint:
             ) from None
         blend = None
     state = write_state(job.past(blend, job.samples, {}), job.position)
-    return MegatronCheckpoint(Record(state, job.validation_layout, job.past_steps()[1]), job)
+    return MegatronCheckpoint(Record(state, job.validation_layout, job.past_steps()[1]), job, True)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,10 +27,9 @@ from megasamplers.runs.checkpoint import MAX_PICKLE, is_checkpoint, read_checkpo
 from megasamplers.runs.folders import is_distributed, read_folder
 from megasamplers.runs.megatron import MegatronCheckpoint
 from megasamplers.runs.rebuild import Builder, builder_for, core_of
-from megasamplers.runs.run import Run
+from megasamplers.runs.run import Run, trains_on_a_corpus
 from megasamplers.runs.sources import Setting, shards_of
 from megasamplers.sampling.costs import Costs, Lengths, RowSizes
-from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.sampler import Sampler, control_of
 from megasamplers.sampling.schedule import tokens_in
 from megasamplers.sampling.state import read_count, read_plan
@@ -44,10 +43,8 @@ class _Contents(NamedTuple):
     megatron: MegatronCheckpoint | None = None
 
 
-def read_run(
-    inputs: list[str], state_file: str | None, key: str | None, as_saved: Callable[[Plan], bool] | None = None
-) -> Run:
-    """Where `as_saved` holds for the state's plan, that is the run, and the settings are only for `build`."""
+def read_run(inputs: list[str], state_file: str | None, key: str | None, before_restart: bool = False) -> Run:
+    """`before_restart`, saved state that a corpus is to load is the run, and the settings are only for `build`."""
     files = [item for item in inputs if "=" not in item or os.path.exists(item) or item.endswith((".ckpt", ".pt"))]
     overrides = [item for item in inputs if item not in files]
     if len(files) > 1:
@@ -65,17 +62,22 @@ def read_run(
     settings = with_overrides(tree, overrides)
     has_config = bool(state is None or tree or "name" in settings or "dataloader_type" in settings)
     for_costs = {} if has_config else {key: settings.pop(key) for key in _COST_KEYS if key in settings}
-    saved = None if state is None else read_plan(state)
+    saved, take_over = None if state is None else read_plan(state), None
+    if megatron and saved and (keys := flat_settings(settings, {})).get("name") == "corpus":
+        from megasamplers.runs import launcher
+
+        settings = launcher.with_arguments(keys, megatron, saved)
+        take_over = None if trains_on_a_corpus(saved) else partial(launcher.taken_over, megatron, keys)
     if state is None or saved is None or has_config:
         build = _builder_from(settings)
     else:
         build = builder_for(saved, read_count(state), settings)
-    if state is not None and saved and (not settings or (as_saved and as_saved(saved))):
+    if state is not None and saved and (not settings or (before_restart and (take_over or trains_on_a_corpus(saved)))):
         plan, count, corpus = saved, read_count(state), None
     else:
         sampler = build() if state is None else build(consumed_samples=0)
         if state is not None:
-            sampler.load_state_dict(state)
+            sampler.load_state_dict(take_over(sampler) if take_over else state)
         plan, count, corpus = control_of(sampler).plan, sampler.consumed_samples, getattr(sampler, "corpus", None)
         plan.layout.check_steps(plan.steps, count)
     resets = for_costs.get("reset_attention_mask") is not None and flag(_COST_KEYS[2], for_costs[_COST_KEYS[2]])
@@ -85,7 +87,7 @@ def read_run(
     cache = Cache([megatron.cache if megatron else "", account.takeover.cache if account.takeover else ""])
     setting = Setting(Indices(account), plan.epoch_end == "full", folder, resets, exclusions, cache)
     shards, saved_core = shards_of(account, corpus, setting), core_of(saved.order) if saved else None
-    run = Run(plan, count, build, megatron, account, shards, setting, saved_core, None, has_config)
+    run = Run(plan, count, build, megatron, account, shards, setting, saved_core, None, has_config, take_over)
     return replace(run, plan=replace(plan, costs=_costs(run, for_costs)), train_samples=_length(config, run.clock))
 
 

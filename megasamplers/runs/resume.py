@@ -42,6 +42,11 @@ def judge_resume(run: Run, changes: dict[str, Any]) -> Report:
     count = whole("consumed_samples", changes.pop("consumed_samples", run.consumed_samples))
     if count == 0:
         raise SamplerConfigError("consumed_samples=0, so there is nothing to resume. Give the checkpoint's count.")
+    if run.take_over:
+        from megasamplers.runs.restart import judge_takeover  # It imports torch.
+
+        state = judge_takeover(run, count, changes) | {"step": run.plan.steps.count(count) + 1}
+        return {"consumed_samples": count, "safe": state["loads"], "judged_by_state": True, "state": state}
     if trains_on_a_corpus(run.plan):
         return {"consumed_samples": count, **_edited_mix(run, count, changes)}
     report = {"consumed_samples": count, **_outcome(run, count, changes)}
@@ -121,14 +126,18 @@ def _edited_mix(run: Run, count: int, changes: dict[str, Any]) -> Report:
         state: Report = {"loads": not plan.refusal, "refused": plan.refusal or None, "edits": edits}
     except StateMismatchError as error:
         state = {"loads": False, "refused": str(error), "edits": []}
+    if run.has_config and old.clock.lengths and bare.clock.lengths and old.clock.length != bare.clock.length:
+        from megasamplers.runs.restart import after_a_choice, coming_rows
+
+        state |= coming_rows(run, sampler, count) if state["loads"] else after_a_choice(run, count, changes)
 
     sources = list(_damage_by_source(old, known, reached, bare, bare_cut.reached(count)))
     repeated, missed = (sum(one[key] for one in sources) for key in ("repeated", "missed"))
     # Rows that a skip left out count here as if they had been given.
     exact = all(one["exact"] for one in sources) and not ((repeated or missed) and (cut.ranges or bare_cut.ranges))
     # Where a count can't start the run, the verdict is on the state, which can.
-    by_state = needs_state and run.saved is not None
-    refusal = refusal or (_NO_COUNT if needs_state else None)
+    by_state = bool(needs_state or run.megatron) and run.saved is not None
+    refusal = refusal or (_NO_COUNT if needs_state else "the launcher loads the state." if run.megatron else None)
     safe = state["loads"] and (by_state or not (repeated or missed or refusal))
     report = {"safe": safe, "repeated": repeated, "missed": missed, "exact": exact, "refused": refusal}
     report |= {"judged_by_state": by_state}
@@ -184,7 +193,8 @@ def _damage_by_source(
 
     `known` begins with the old run's shards, and has all that a load has found out about them.
     """
-    given, assumed, history = old.given(reached), bare.given(starts_at), bare.history
+    was, assumed, history = old.standing_at(reached), bare.given(starts_at), bare.history
+    given, epochs = was.given, was.tokens / np.maximum(was.rows * was.length, 1)
     lanes, bare_lanes = (one.account.standing.lanes(np.arange(len(n)), n) for one, n in ((old, given), (bare, assumed)))
     future = [history.weights_at(starts_at), *(stage.weights for stage in history.stages if stage.start > starts_at)]
     by_data: dict[object, list[int]] = {}  # Copies of one file, and its ranges, have the same data.
@@ -201,9 +211,10 @@ def _damage_by_source(
             same, _, earlier = max(ranked, default=(False, False, 0))
             before, now = int(given[-earlier]) if alike else 0, int(assumed[place])
             repeated, missed = max(before - now, 0), max(now - before, 0)
+            same = same and was.length[-earlier] == shard.length and not was.earlier_tokens[-earlier]
             if before and shard.rows and not (same and old.seed == bare.seed and lanes[-earlier] == bare_lanes[place]):
                 # Of an epoch each, in unrelated shuffles.
-                seen, passed = before / known[-earlier].rows % 1, now % shard.rows
+                seen, passed = float(epochs[-earlier]) % 1, now % shard.rows
                 repeated, missed, exact = round(seen * (shard.rows - passed)), round((1 - seen) * passed), False
             totals += before, now, repeated, missed
         counts = dict(zip(("given", "goes_on_from", "repeated", "missed"), totals.tolist(), strict=True))

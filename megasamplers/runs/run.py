@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
@@ -43,6 +43,7 @@ class Run:
     saved: Order | None  # The core of the state's order, if state was given.
     train_samples: int | str | None
     has_config: bool  # False if `build` has only saved state to go by.
+    take_over: Callable[[Sampler], dict[str, Any]] | None  # If a corpus is to go on from Megatron's order: its state.
 
     @cached_property
     def core(self) -> Order:
@@ -189,10 +190,10 @@ class Run:
             return bounds.ceil(
                 whole("consumed_samples after --epochs", order.epoch_start(whole("--epochs", epochs, 1)))
             )
-        if self.megatron and self.megatron.job:
-            return max(bounds.floor(self.megatron.job.samples), count)
         if self.train_samples is not None and self.plan.epoch_end == "full":
             return max(bounds.floor(whole("train_samples", self.train_samples, 1)), count)
+        if self.megatron and self.megatron.job:
+            return max(bounds.floor(self.megatron.job.samples), count)
         return min(bounds.ceil(order.epoch_start(order.epoch_at(max(count - 1, 0)) + 1)), MAX_SAMPLES)
 
 

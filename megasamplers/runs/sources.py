@@ -19,7 +19,7 @@ from megasamplers.corpus.exclusions import Exclusions
 from megasamplers.corpus.indices import Indices
 from megasamplers.corpus.lanes import MEGATRON, SHUFFLED
 from megasamplers.corpus.records import Recipe, Shard, Stream
-from megasamplers.documents import storage
+from megasamplers.documents import storage, store
 from megasamplers.documents.shard_file import ShardFile
 from megasamplers.documents.shards import Found, open_shard
 from megasamplers.errors import SamplerConfigError
@@ -212,9 +212,20 @@ class ShardStandIn:
                 name = f"{begin}:{rows.store.offset(number + 1)}" if is_joined else number
                 yield Piece(name, begin, begin + start, begin + stop)
             return
-        for number, start, stop, offset in chain(*rows.stretches(recipe.ranges, epoch)):
+        for number, start, stop, offset in chain(*self.stretches(recipe, epoch)):
             end = offset + stop - start
             yield from [Piece(number, offset - start, offset, end)] if number >= 0 else self._documents_in(offset, end)
+
+    def stretches(self, recipe: Recipe, epoch: int) -> list[list[store.Piece]]:
+        """Of a row of fixed length. One that begins with the label of the one before is joined to that."""
+        joined: list[list[store.Piece]] = []
+        for stretch in self.rows(recipe.stream).stretches(recipe.ranges, epoch):
+            number, start, stop, offset = joined[-1][-1] if joined else (0, 0, 0, 0)
+            if offset + stop - 1 - start == stretch[0][3]:
+                joined[-1][-1:] = [(number, start, stop - 1, offset)] * (start < stop - 1) + stretch
+            else:
+                joined.append(stretch)
+        return joined
 
     def _documents_in(self, start: int, stop: int) -> list[Piece]:
         if not self.file.documents:

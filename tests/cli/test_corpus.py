@@ -291,7 +291,7 @@ def test_check_resume_knows_that_a_count_forgets_an_earlier_edit(ask):
 
 
 def test_check_resume_reports_an_edit_that_the_state_refuses(ask):
-    run = [write("new.json", FIRST | {"seq_length": 8}), "--state", write("state.json", train(FIRST, 2)[1])]
+    run = [write("new.json", FIRST | {"split": "8,2,0"}), "--state", write("state.json", train(FIRST, 2)[1])]
     text = ask("check-resume", *run, code=1, text=True)
     assert "would repeat about" in text and "Loading the state is refused: The shard web has its rows made" in text
 

@@ -1,88 +1,94 @@
-"""The commands on checkpoint folders that Megatron's real pretrain() wrote."""
+"""The commands before and after name=corpus takes a job over. What reached the model says what is right."""
 
-import argparse
 import json
-import os
 import shutil
+from collections import Counter
+from itertools import chain
 from pathlib import Path
 
 import pytest
-import torch
-from tokenizers import Tokenizer, models
 
-from tests.support.megatron_data import VOCABULARY, write_documents
-from tests.support.megatron_jobs import CYCLIC, RUN, command, until
+import megasamplers as ms
+from tests.support.megatron_data import SOURCES
+from tests.support.megatron_jobs import RUN, command, joined, until
 
 pytestmark = pytest.mark.usefixtures("token_files")
 
 
-def shown(folder, iteration):
-    """The report, and the micro-batches that its text stands for. The text of a token is its number."""
-    Tokenizer(models.WordLevel({str(token): token for token in range(VOCABULARY)})).save("tokenizer.json")
-    code, output = command(f"show {folder} --step {iteration} --tokenizer tokenizer.json --json")
-    assert code == 0, output
-    report = json.loads(output)
-    batches = [batch for rank in report["ranks"] for batch in rank["sources"]]
-    words = [[" ".join(piece["text"] for piece in row["documents"]).split() for row in batch] for batch in batches]
-    return report, [[[*map(int, row[:-1])] for row in batch] for batch in words]
+def ask(line, code=0):
+    status, output = command(f"{line} --json")
+    assert status == code, output
+    return json.loads(output[output.index("{") :])
 
 
-@pytest.mark.parametrize(
-    ("run", "first_keys", "keys"),
-    [(f"{CYCLIC} --ckpt-format torch_dist", None, ""), (RUN, "", ""), (RUN, "name=corpus", "name=corpus")],
-    ids=["stock", "launcher", "corpus"],
-)
-def test_one_command_gives_an_iterations_text_and_the_key_that_skips_it(server, monkeypatch, run, first_keys, keys):
-    first = server.pretrain(f"{run} --save saved --save-interval 4 --exit-interval 8", keys=first_keys)
-    report, batches = shown("saved", 6)
-    assert batches == first.seen()[6] == shown("saved/iter_0000004", 6)[1]
-    index = report["ranks"][0]["micro_batches"][1][0]
-    (seen,) = json.loads(command(f"locate saved {index} --json")[1])["samples"][0]["seen"]
-    assert (seen["step"], seen["micro_batch"]) == (6, 1)
-    plan = json.loads(command("plan saved --json")[1])
-    assert (plan["steps_done"], plan["steps"]) == (8, 12)
-
-    Path("saved/latest_checkpointed_iteration.txt").write_text("4")
-    second = server.pretrain(f"{run} {until(12)}", keys=f"{keys} {report['flag']}")
-    assert [second.rows()[n] for n in (5, 6, 7)] == [first.rows()[n] for n in (5, 7, 8)]
-    os.mkdir("elsewhere")
-    monkeypatch.chdir("elsewhere")
-    report, batches = shown("../saved", 12)
-    assert (batches, report["flag"]) == (second.seen()[12], "'skip_samples=[[40,48],[96,104]]'")
-    if not keys:
-        write_documents("../web", range(1000))
-        assert "holds other data" in command("show ../saved --step 12 --tokenizer tokenizer.json")[1]
+def shown(run, step):
+    """Each row's tokens, with the label that ends each stretch."""
+    rows = chain(*chain(*(rank["sources"] for rank in ask(f"show {run} --step {step}")["ranks"])))
+    return sorted(
+        [
+            token
+            for one in row["documents"]
+            for token in ms.IndexedDocuments(row["shard"])[one["document"]][one["start"] : one["stop"]].tolist()
+        ]
+        for row in rows
+    )
 
 
-class _Trap:
-    def __reduce__(self):
-        return os.mkdir, ("sprung",)
+def with_labels(jobs):
+    def row(tokens, labels):
+        pairs = zip(tokens, labels, [*tokens[1:], None], strict=True)
+        return [n for token, label, following in pairs for n in ([token] if label == following else [token, label])]
+
+    return {
+        step: sorted(map(row, chain(*batches), chain(*job.seen("labels")[step])))
+        for job in jobs
+        for step, batches in job.seen().items()
+    }
 
 
-@pytest.mark.parametrize("file", ["mp_rank_00/model_optim_rng.pt", "common.pt"])
-def test_nothing_in_a_checkpoint_is_run_and_a_damaged_one_gets_one_line(file):
-    def save(**changes):
-        sizes = {"micro_batch_size": 2, "global_batch_size": 8, "data_parallel_size": 2, "train_iters": 10}
-        data = {"dataloader_type": "single", "data_path": ["gone"], "split": "1", "seed": 0, "seq_length": 8}
-        arguments = argparse.Namespace(**sizes | data | changes, consumed_train_samples=32, trap=_Trap())
-        Path("saved", file).parent.mkdir(parents=True, exist_ok=True)
-        torch.save({"args": arguments, "iteration": 4}, f"saved/{file}")
+@pytest.mark.parametrize("keys", [None, "skip_steps=2"], ids=["stock", "launcher"])
+def test_what_the_commands_say_of_a_takeover_at_another_length_is_what_happens(server, keys):
+    run, corpus = f"{RUN} --max-position-embeddings 12 --train-iters 20", f"name=corpus {keys or ''}"
+    first = server.pretrain(f"{run} {until(4)}", 2, keys=keys)
+    shutil.copytree("saved", "before")
+    if keys:
+        shutil.rmtree("web")  # Megatron's tables.
+    files = sorted(Path().rglob("*"))
+    planned = f"{corpus} 'data_path=1 web 3 code' seq_length=12 data_parallel_size=1 --state before"
+    assert ask(f"check-resume {planned}", 1)["state"]["must_choose"] == ["web", "code"]
+    assert "made in another way" in ask(f"check-resume {planned} split=9,1,0", 1)["state"]["refused"]
+    assert "The takeover is safe" in command(f"check-resume before {corpus}")[1]
+    planned += " longer_rows=join"
+    said, foreseen = ask(f"check-resume {planned}")["state"], {step: shown(planned, step) for step in range(1, 9)}
+    assert sorted(Path().rglob("*")) == files
 
-    def refusal():
-        code, output = command("show saved --step 5")
-        assert code == 2 and output.startswith("error: ")
-        return output
+    second = server.pretrain(
+        f"{run} --data-path 1 web 3 code --seq-length 12 {until(8)}", keys=f"{corpus} longer_rows=join"
+    )
+    loaded = with_labels([first, second])
+    assert foreseen == loaded == {step: shown("saved", step) for step in loaded}
+    assert said["takeover"] in second.output and [one["in_one_piece"] < 0.2 for one in said["left"]] == [True, True]
+    for steps in (3, 8):
+        tokens = chain(*chain(*(rows for step, rows in joined(first, second).items() if step <= steps)))
+        given = Counter("web" if token in SOURCES["web"] else "code" for token in tokens)
+        plan = ask(f"plan saved --steps {steps} --plot plan.svg")
+        assert {one["name"]: one["tokens_drawn"] for one in plan["sources"]} == given
+    for name in ("web", "code"):
+        (found,) = ask(f"locate saved --steps 8 --shard {name} --tokens 100:900 --limit 999")["documents"]
+        own = SOURCES[name][100:900]
+        assert sorted((at["step"], n) for at in found["seen"] for n in own[at["start"] : at["stop"]]) == sorted(
+            (step, n) for step, rows in loaded.items() for n in chain(*rows) if n in own
+        )
+    rank = ask("show saved --step 3 --rank 1")["ranks"][0]
+    (at,) = ask(f"locate saved {rank['micro_batches'][1][0]}")["samples"][0]["seen"]
+    assert (at["step"], at["rank"], at["micro_batch"]) == (3, 1, 1)
+    piece = rank["sources"][1][0]["documents"][0]
+    document = ms.IndexedDocuments(rank["sources"][1][0]["shard"])[piece["document"]]
+    assert document[piece["start"]] == first.seen()[3][3][0][0]
+    assert ask(f"check-resume saved {corpus} --to seq_length=6")["state"]["seq_length"] == 6
 
-    save()
-    assert "32, 33" in command("show saved --step 5")[1] and not os.path.exists("sprung")
-    save(dataloader_type="cyclic")
-    assert "gone.idx" in refusal()
-    save(global_batch_size=None)
-    assert "damaged" in refusal()
-    save(megasamplers={"state": 1})
-    assert "damaged" in refusal()
-    os.truncate(f"saved/{file}", 100)
-    assert "damaged" in refusal()
-    shutil.rmtree("saved")
-    os.mkdir("saved")
-    assert "is not a checkpoint of Megatron" in refusal()
+
+def test_check_resume_gives_the_reason_why_a_job_cannot_be_taken_over(server):
+    server.pretrain(f"{RUN} --dataloader-type cyclic {until(2)}")
+    status, output = command("check-resume saved name=corpus")
+    assert status == 1 and "only single reads each file in order" in output

@@ -105,6 +105,27 @@ def test_a_shard_is_added_and_one_removed_and_no_token_comes_early(tmp_path, mor
     assert all(Row(*sample).ranges for step in report.interrupted for sample in step.samples)
 
 
+@pytest.mark.parametrize(
+    ("length", "more"),
+    [
+        (24, ("data.shards=2", "sampler.skip_steps=[2]")),
+        (72, ("sampler.longer_rows={web: join, code: restart, books: join}", "sampler.data_path=1 web 1 code 1 books")),
+        (48, (*PACKED, "sampler.longer_rows=restart")),
+    ],
+    ids=["shorter", "longer", "packed"],
+)
+def test_the_length_changes_at_the_restart_and_no_token_comes_early(tmp_path, own_data, length, more):
+    corpora.write_sources(own_data, web=200, code=120, books=60)
+    report = rehearse_forked(tmp_path, "sampler=corpus", f"resume.seq_length={length}", *more)
+    assert report.agree, report.as_text()
+    assert f"rows of {length} tokens in place of 32" in report.as_text()
+    before, after = report.interrupted[: report.checkpoint_step], report.interrupted[report.checkpoint_step :]
+    assert 32 <= max(Row(*sample).tokens for sample in before[-1].samples) <= 33
+    assert length - 2 <= max(Row(*sample).tokens for sample in after[0].samples) <= length + 1
+    if "restart" not in str(more):  # Without the step after the change, each source ends its epoch too soon.
+        assert early_repeats([*before, after[0]._replace(samples=[]), *after[1:]], report.scenario.mix)
+
+
 @pytest.fixture
 def own_folders(own_data):
     """The overrides for a config with sources, stages and exclude, which gets a shard and loses one."""

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from megasamplers.config.megatron import Job, read_record
+from megasamplers.corpus.dataset import Corpus
 from megasamplers.corpus.takeover import as_corpus, refusal
 from megasamplers.documents.indexed import IndexedDocuments
 from megasamplers.errors import SamplerConfigError, StateMismatchError
@@ -53,7 +54,18 @@ def stocks_blend(dataset: Any, job: Job, stock: Job | None, settings: Mapping[st
 
 
 def past_for_corpus(corpus: JobCorpus, job: Job, saved: Saved, settings: Mapping[str, Any]) -> tuple[Plan, int]:
-    """What a job without name=corpus has read, as the past of this corpus, and its count."""
+    return past_of(corpus, corpus.sampler_settings["seed"], saved, settings, job, corpus.script_differs)
+
+
+def past_of(
+    corpus: Corpus,
+    seed: int,
+    saved: Saved,
+    settings: Mapping[str, Any],
+    job: Job | None = None,
+    differs: str | None = None,
+) -> tuple[Plan, int]:
+    """What a job without name=corpus has read, as the past of this corpus, and its count. `job` is a live one."""
     stock, unchecked = saved.job, allows(settings, "unchecked_edit")
     if stock and stock.first_iteration:
         raise refusal(f"it is in a phase that began at iteration {stock.first_iteration}, and earlier ones are unknown")
@@ -63,14 +75,11 @@ def past_for_corpus(corpus: JobCorpus, job: Job, saved: Saved, settings: Mapping
     elif stock is None:
         raise refusal("its arguments weren't found in the checkpoint")
     else:
-        past, count, folder = (
-            _stocks_past(stock, job, None if unchecked else corpus.script_differs, settings),
-            stock.position,
-            "",
-        )
+        past = _stocks_past(stock, job or stock, None if unchecked else differs, settings)
+        count, folder = stock.position, ""
     cache = (stock and stock["data_cache_path"]) or ""
     cache = cache and os.path.abspath(os.path.join(folder, cache))
-    return as_corpus(past, count, corpus, corpus.sampler_settings["seed"], cache, folder, unchecked), count
+    return as_corpus(past, count, corpus, seed, cache, folder, unchecked), count
 
 
 def _stocks_past(stock: Job, job: Job, script_differs: str | None, settings: Mapping[str, Any]) -> Plan:
