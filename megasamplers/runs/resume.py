@@ -137,7 +137,7 @@ def _edited_mix(run: Run, count: int, changes: dict[str, Any]) -> Report:
     exact = all(one["exact"] for one in sources) and not ((repeated or missed) and (cut.ranges or bare_cut.ranges))
     # Where a count can't start the run, the verdict is on the state, which can.
     by_state = bool(needs_state or run.megatron) and run.saved is not None
-    refusal = refusal or (_NO_COUNT if needs_state else "the launcher loads the state." if run.megatron else None)
+    refusal = refusal or (_NO_COUNT if needs_state else "the launcher needs the state." if run.megatron else None)
     safe = state["loads"] and (by_state or not (repeated or missed or refusal))
     report = {"safe": safe, "repeated": repeated, "missed": missed, "exact": exact, "refused": refusal}
     report |= {"judged_by_state": by_state}
