@@ -19,7 +19,7 @@ plugins:
           options:
             allow_inspection: false
             extensions: ["scripts/docs_hooks.py:Docstrings"]
-            filters: ["!^_"]
+            filters: ["!^_", "!^(state_version|in_tokens|extent|places|row_from|size_of|stretches|text_of|as_saved|is_weighted|listing|lists_folders|megatron_cache|use_rows_as_saved|read_ahead|remote_row_length)$"]
             members_order: source
             merge_init_into_class: true
             heading_level: 3
@@ -31,9 +31,9 @@ plugins:
 nav:
   - index.md
   - tutorial.md
-  - Your trainer: [megatron.md, transformers.md, lightning.md, nemo.md, accelerate.md, distributed.md]
+  - Your trainer: [megatron.md, torchtitan.md, transformers.md, lightning.md, nemo.md, accelerate.md, distributed.md]
   - Your data: [corpus.md, shards.md, formats.md, packing.md, token-budget.md, dispatch.md, synthetic-data.md]
-  - Your run: [rehearse.md, loss-spike.md]
+  - Your run: [rehearse.md, longer-context.md, takeover.md, loss-spike.md]
   - Your old code: [migration.md, fairseq.md]
   - Concepts: [resuming.md, orders.md]
   - Reference: [config.md, commands.md, api.md, state-format.md, tested.md, benchmarks.md, architecture.md]
