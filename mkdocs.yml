@@ -32,7 +32,7 @@ nav:
   - index.md
   - tutorial.md
   - Your trainer: [megatron.md, transformers.md, lightning.md, nemo.md, accelerate.md, distributed.md]
-  - Your data: [corpus.md, shards.md, formats.md, packing.md, token-budget.md, dispatch.md, synthetic-data.md]
+  - Your data: [tokenize.md, corpus.md, shards.md, formats.md, packing.md, token-budget.md, dispatch.md, synthetic-data.md]
   - Your run: [rehearse.md, loss-spike.md]
   - Your old code: [migration.md, fairseq.md]
   - Concepts: [resuming.md, orders.md]

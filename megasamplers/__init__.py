@@ -20,6 +20,7 @@ _HOMES = {
     "datasets.seeded": ["RandomSeedDataset"],
     "datasets.synthetic": ["SyntheticDataset"],
     "documents.indexed": ["IndexedDocuments"],
+    "documents.writing": ["write_documents"],
     "rows.chunked": ["ChunkedDataset"],
     "rows.packed": ["PackedDataset"],
     "corpus.dataset": ["Corpus"],
@@ -73,6 +74,7 @@ if TYPE_CHECKING:  # The same names, for type checkers and editors.
     from megasamplers.datasets.synthetic import SyntheticDataset as SyntheticDataset
     from megasamplers.dispatch.loader import DispatchLoader as DispatchLoader
     from megasamplers.documents.indexed import IndexedDocuments as IndexedDocuments
+    from megasamplers.documents.writing import write_documents as write_documents
     from megasamplers.errors import SamplerConfigError as SamplerConfigError
     from megasamplers.errors import StateMismatchError as StateMismatchError
     from megasamplers.loading.loader import ResumableLoader as ResumableLoader

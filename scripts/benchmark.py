@@ -51,6 +51,7 @@ SCRIPTS = {
     "batch_by_size": "--samples 10000",
     "dispatch": "--megabytes 0.016 --rounds 2 --repeats 1",
     "token_budget": "--samples 2000",
+    "tokenizing": "--megabytes 0.05 --also",
 }
 
 

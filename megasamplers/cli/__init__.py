@@ -18,6 +18,7 @@ from megasamplers._values import choice
 from megasamplers.errors import SamplerConfigError
 
 _COMMANDS = {
+    "tokenize": "turn files of text into a folder of token files",
     "rehearse": "train, kill and resume a small model on other ranks, and compare with an unbroken run",
     "megatron": "run a training script of Megatron-LM or Bridge, unchanged, with its data through megasamplers",
     "plan": "summarise a run: steps, epochs, batch sizes, sources, memory and layouts that work",

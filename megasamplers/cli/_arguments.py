@@ -15,7 +15,7 @@ Overrides on saved state apply from its position on, as at a restart."""
 
 
 def parser_for(command: str, description: str, examples: str) -> argparse.ArgumentParser:
-    parser = _Parser(
+    parser = Parser(
         prog=f"megasamplers {command}",
         description=f"{description}\n\n{_INPUT_HELP}",
         epilog=f"examples:\n{examples}",
@@ -28,7 +28,7 @@ def parser_for(command: str, description: str, examples: str) -> argparse.Argume
     return parser
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise SamplerConfigError(f"{message}. See {self.prog} --help.")
 

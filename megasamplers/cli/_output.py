@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from megasamplers.runs.run import Report
+if TYPE_CHECKING:
+    from megasamplers.runs.run import Report
 
 _MOST_ROWS = 40  # In text. JSON has them all.
 

@@ -10,7 +10,7 @@ from megasamplers.documents.shards import is_prefix, names_shards, prefix_of
 from megasamplers.errors import SamplerConfigError
 
 TOKEN_SUFFIXES = (".bin", ".ds", ".npy")
-TOKENIZE_FIRST = "Tokenize it first, as with Megatron's preprocess_data.py, and give the token files."
+TOKENIZE_FIRST = "Tokenize it first, with `megasamplers tokenize`, and give the token files."
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".yaml", ".yml")
 _TEXT_SUFFIX = re.compile(r"\.(jsonl|ndjson|parquet|arrow|(jsonl?|txt)\.(gz|zstd?|bz2|xz))$", re.IGNORECASE)
 _TEXT_START = re.compile(rb'PAR1|ARROW1|[\s\[]*\{.*"(text|content)"\s*:\s*"[^\d.]|\{.*\}\s*\n\{')

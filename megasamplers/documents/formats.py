@@ -20,11 +20,11 @@ from megasamplers.errors import SamplerConfigError
 SUFFIXES = (".bin", ".ds", ".npy")
 DTYPES = ("uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64")
 IDX_HEADER = struct.Struct("<9sQBQQ")  # Magic, version, dtype code, sequences, and edges between groups of them.
+IDX_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8: "<u2"}
 
-_IDX_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8: "<u2"}
 _LLMC_HEADER, _LLMC_WIDTHS = 1024, {(20240520, 1): 2, (20240801, 7): 4}
 _AUTOMODEL, _LLMC_EVALUATION = 278895051, 20240522
-_TOKENISE = "Tokenise the text first, and give the token files"
+_TOKENISE = "Tokenise the text first, with `megasamplers tokenize`, and give the token files"
 _OTHER_FILES = (  # A suffix, a magic number, what such a file is, and what to do.
     (r"\.parquet", b"PAR1", "a Parquet table", _TOKENISE),
     (r"\.arrow", b"ARROW1", "an Arrow table", "Load it with `datasets`, and give that as the documents"),
@@ -66,6 +66,12 @@ def other_kind(path: str, first: bytes = b"") -> str | None:
     return None
 
 
+def unfinished(path: str) -> str:
+    """The hidden name that a file has while we write it."""
+    folder, slash, name = path.rpartition("/")
+    return f"{folder}{slash}.{name}.partial"
+
+
 def damaged(path: str, reason: str) -> SamplerConfigError:
     what = "the pair" if path.endswith(".idx") else "it"
     return SamplerConfigError(f"{path} is damaged: {reason}.\nCopy or make {what} again.")
@@ -83,12 +89,12 @@ def megatron(data: Glimpse) -> Layout:
         )
     if size < IDX_HEADER.size or magic != b"MMIDIDX\0\0":
         raise damaged(path, "it doesn't begin as an index of Megatron's does")
-    if version != 1 or code not in _IDX_DTYPES:
+    if version != 1 or code not in IDX_DTYPES:
         raise damaged(path, f"it has version {version} and dtype code {code}, and only 1 and 1 to 8 are known")
     needed = IDX_HEADER.size + 12 * sequences + 8 * groups
     if size not in (needed, needed + sequences):  # Multimodal data has a byte more for each.
         raise damaged(path, f"it has {size:,} bytes, but its header needs {needed:,}")
-    width, end, starts = np.dtype(_IDX_DTYPES[code]).itemsize, 0, IDX_HEADER.size + 4 * sequences
+    width, end, starts = np.dtype(IDX_DTYPES[code]).itemsize, 0, IDX_HEADER.size + 4 * sequences
     if sequences:
         last_length, first_start = struct.unpack("<iq", index.read(starts - 4, starts + 8))
         end = struct.unpack("<q", index.read(starts + 8 * sequences - 8, starts + 8 * sequences))[0]
@@ -102,7 +108,7 @@ def megatron(data: Glimpse) -> Layout:
             + f" If you know that the rest is unused, cut the .bin to {end} bytes."
             * (data.file.size > end)
         )
-    return Layout("megatron", _IDX_DTYPES[code], 0, sequences, groups, index.file)
+    return Layout("megatron", IDX_DTYPES[code], 0, sequences, groups, index.file)
 
 
 def _datatrove(data: Glimpse, dtype: str | None) -> Layout:

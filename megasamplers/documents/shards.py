@@ -93,7 +93,7 @@ def _shards_among(files: list[str], path: str) -> list[Found]:
         index = f"{file[:-4]}.idx"
         if file.endswith((".bin", ".idx")) and (index in listed or storage.exists(index)):
             shards.add((file[:-4], f"{file[:-4]}.bin"))
-        else:
+        elif not (file.endswith(".bin") and storage.exists(formats.unfinished(index))):
             shards.add((file, file))
     return [Found(name, storage.located(file)) for name, file in sorted(shards)]
 

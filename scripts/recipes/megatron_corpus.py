@@ -3,18 +3,14 @@
 import argparse
 
 import numpy as np
-import torch
-from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+from megasamplers import write_documents
 
 
 def write_corpus(prefix, documents=50, vocab_size=64):
     random, end_of_document = np.random.default_rng(0), vocab_size - 1
-    builder = IndexedDatasetBuilder(f"{prefix}.bin", dtype=np.uint16)
-    for _ in range(documents):
-        tokens = (random.integers(vocab_size) + np.arange(random.integers(8, 48))) % end_of_document
-        builder.add_item(torch.tensor([*tokens, end_of_document]))
-        builder.end_document()
-    builder.finalize(f"{prefix}.idx")
+    runs = (random.integers(vocab_size) + np.arange(random.integers(8, 48)) for _ in range(documents))
+    write_documents(prefix, ([*(run % end_of_document), end_of_document] for run in runs))
 
 
 if __name__ == "__main__":

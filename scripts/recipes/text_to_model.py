@@ -1,20 +1,21 @@
 """From text to a small language model that survives SIGKILL, on a CPU. docs/tutorial.md walks through it.
 
-    python text_to_model.py tokenize
+    python text_to_model.py text
+    megasamplers tokenize text --tokenizer openai-community/gpt2 --output data
     python text_to_model.py train --ranks 2 --die-after 12
     python text_to_model.py train --ranks 1
 
-Files go to the working directory. Tokenizing needs transformers and megatron-core, and downloads GPT-2's tokenizer.
+Files go to the working directory.
 """
 
 import argparse
 import inspect
+import json
 import os
 import random
 import signal
 import sys
 import tempfile
-import warnings
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -25,7 +26,7 @@ from torch import nn
 
 from megasamplers import build_dataloader
 
-TOKENIZER, VOCABULARY = "openai-community/gpt2", 50_257
+VOCABULARY = 50_257  # GPT-2's.
 STEPS, CHECKPOINT_EVERY, WIDTH = 30, 5, 16
 
 
@@ -40,20 +41,12 @@ def texts():
     }
 
 
-def tokenize():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # megatron-core lists the GPU libraries that it can't find.
-        from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
-    from transformers import AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
+def write_text():
+    Path("text").mkdir(exist_ok=True)
     for name, documents in texts().items():
-        builder = IndexedDatasetBuilder(f"{name}.bin")
-        for text in documents:
-            tokens = [*tokenizer.encode(" ".join(text.split()), verbose=False), tokenizer.eos_token_id]
-            builder.add_document(torch.tensor(tokens), [len(tokens)])
-        builder.finalize(f"{name}.idx")
-        print(f"Wrote {name}.bin and {name}.idx")
+        lines = (json.dumps({"text": " ".join(text.split())}) + "\n" for text in documents)
+        Path(f"text/{name}.jsonl").write_text("".join(lines))
+        print(f"Wrote text/{name}.jsonl")
 
 
 class Model(nn.Module):
@@ -140,11 +133,11 @@ def launch(options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("action", choices=("tokenize", "train"))
+    parser.add_argument("action", choices=("text", "train"))
     parser.add_argument("--config", type=Path, default=Path(__file__).with_suffix(".yaml"))
     parser.add_argument("--checkpoint", type=Path, default=Path("checkpoint.pt"), help="resumed from, if it exists")
     parser.add_argument("--ranks", type=int, default=1, help="processes that share each step")
     parser.add_argument("--steps", type=int, default=STEPS, help="in the whole run")
     parser.add_argument("--die-after", type=int, metavar="STEP", help="send rank 0 SIGKILL after this step")
     arguments = parser.parse_args()
-    tokenize() if arguments.action == "tokenize" else launch(arguments)
+    write_text() if arguments.action == "text" else launch(arguments)

@@ -148,7 +148,9 @@ def test_the_benchmarks_run_on_tiny_data(tmp_path):
     in_fork(tmp_path, main)
     tables = (tmp_path / "tables").read_text()
     rows = ("a whole epoch", "torchdata", "5,054", "a plain DataLoader", "1,000 changes", "TRL", "packed", "Accelerate")
-    assert [row for row in (*rows, "num_tokens_fn", "log-normal", "cold disk") if row not in tables] == []
+    assert [
+        row for row in (*rows, "num_tokens_fn", "log-normal", "cold disk", "| datatrove") if row not in tables
+    ] == []
     assert (tmp_path / "docs/scaling.png").stat().st_size > 10_000
 
 

@@ -1,0 +1,81 @@
+"""One run of `megasamplers tokenize`."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from megasamplers.documents.writing import Documents, locked, write_pair
+from megasamplers.errors import SamplerConfigError
+from megasamplers.tokenizing.encoding import DisagreementError, Encoder
+from megasamplers.tokenizing.inputs import Input, find_inputs, is_url
+from megasamplers.tokenizing.output import HIDDEN, Output
+from megasamplers.tokenizing.reading import Reader
+from megasamplers.tokenizing.tokenizer import end_of_document, load_tokenizer
+from megasamplers.tokenizing.workers import Encoded, Workers
+
+Say = Callable[[str], None]
+_PROGRESS_SECONDS = 5
+
+
+def tokenize(typed: list[str], name: str, folder: str, key: str, eod_token: str | None, count: int, say: Say) -> None:
+    if is_url(folder) or not folder:
+        raise SamplerConfigError("--output must be a local folder. Copy it to a bucket afterwards.")
+    os.environ["TOKENIZERS_PARALLELISM"] = (
+        "false"  # The workers are what is parallel, and threads don't survive a fork.
+    )
+    tokenizer = load_tokenizer(name)
+    eod, origin = end_of_document(name, tokenizer, eod_token)
+    say(f"Each document ends with {tokenizer.id_to_token(eod)!r}, id {eod}, from {origin}.")
+    encoder, path = Encoder(tokenizer, eod), Path(os.path.expanduser(folder))
+    fast = encoder.try_gigatoken()
+    if not fast:
+        say("gigatoken is missing or doesn't take this tokenizer, so the slower tokenizers library does the work.")
+    with Workers(encoder, key, count) as workers:
+        inputs = {input.place: input for each in typed for input in find_inputs(each, folder, say)}
+        with locked(path / HIDDEN / "lock", folder):
+            output = Output(path, encoder, key)
+            new, copies = output.sort_out(list(inputs.values()))
+            for copy, original in copies:
+                say(f"Passing over {copy.label}, which holds the same as {original}.")
+            say(f"{len(new):,} of {len(inputs):,} inputs are new.")
+            left = deque((input, Reader(input, key)) for input in new)
+            while left:
+                results = workers.encode([reader for _, reader in left], fast)
+                try:
+                    while left:
+                        _write(*left[0], iter(results.__next__, None), output, encoder, say)
+                        left.popleft()
+                except DisagreementError:
+                    say(f"gigatoken differs from tokenizers on {left[0][0].label}, which is begun again without it.")
+                    fast, left = False, deque((input, Reader(input, key)) for input, _ in left)
+
+
+def _write(
+    input: Input, reader: Reader, results: Iterator[Encoded], output: Output, encoder: Encoder, say: Say
+) -> None:
+    documents = tokens = 0
+
+    def batches() -> Iterator[Documents]:
+        nonlocal documents, tokens
+        said = time.monotonic()
+        for batch, share in results:
+            documents, tokens = documents + len(batch.lengths), tokens + len(batch.tokens)
+            if time.monotonic() - said > _PROGRESS_SECONDS:
+                said = time.monotonic()
+                say(f"{input.label}: {f'{share:.0%}, ' if share else ''}{tokens:,} tokens so far")
+            if batch.lengths:
+                yield batch
+        if documents:
+            output.record(input, reader.digests)
+
+    rest, prefix = batches(), str(output.folder / input.name)
+    if first := next(rest, None):
+        write_pair(prefix, itertools.chain([first], rest), encoder.dtype)
+        say(f"Wrote {prefix}.bin and .idx: {documents:,} document{'s' * (documents != 1)}, {tokens:,} tokens")
+    else:
+        say(f"Passing over {input.label}, which is empty.")
