@@ -94,7 +94,8 @@ def main():
                 rows["`tokenizers` alone, writing nothing"] = measure("-c", READ + ALONE, text, tokenizer, theirs)
                 rows["datatrove"] = measure("-c", READ + WITH_DATATROVE, text, tokenizer, theirs)
                 for suffix in (".bin", ".idx"):
-                    assert filecmp.cmp(f"{ours}/text{suffix}", f"{theirs}/00000_tokens{suffix}", shallow=False)
+                    if not filecmp.cmp(f"{ours}/text{suffix}", f"{theirs}/00000_tokens{suffix}", shallow=False):
+                        sys.exit(f"Our {suffix} file differs from datatrove's.")
             for name, (seconds, megabytes) in rows.items():
                 print(f"| {size:,g} MB | {name} | {seconds:.1f} s | {megabytes:,.0f} MB |", flush=True)
 
