@@ -32,7 +32,9 @@ def tokenizer(size=300):
     made = Tokenizer(models.BPE())
     made.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=["<end>"], initial_alphabet=alphabet, show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=["<end>"], initial_alphabet=alphabet, show_progress=False
+    )
     made.train_from_iterator(texts("training"), trainer)
     return made
 
@@ -73,7 +75,9 @@ def run(ask, tmp_path, monkeypatch):
     monkeypatch.setattr(reading, "CHUNK_BYTES", 500)
     put("model/tokenizer.json", tokenizer().to_str().encode())
     put("model/tokenizer_config.json", b'{"eos_token": {"content": "<end>"}}')
-    return lambda *words, code=0: ask("tokenize", "--tokenizer", "model", "--output", "out", *words, code=code, text=True)
+    return lambda *words, code=0: ask(
+        "tokenize", "--tokenizer", "model", "--output", "out", *words, code=code, text=True
+    )
 
 
 def put_every_kind():
@@ -101,7 +105,8 @@ def test_every_kind_of_input_becomes_a_source_that_megatron_reads_too(run, monke
     assert "gigatoken" not in said and "text/windows.JSONL: 100%" in said and "empty.jsonl, which is empty" in said
     assert "Passing over 2 of the files in text" in said
     for name, documents in expected.items():
-        assert [each.tolist() for each in IndexedDataset(f"out/{name}")[:]] == documents
+        dataset = IndexedDataset(f"out/{name}")
+        assert [each.tolist() for each in dataset[:]] == documents
     loader = ms.build_dataloader(None, {"name": "corpus", "data_path": "out", "seq_length": 4, "micro_batch_size": 2})
     assert next(iter(loader))["tokens"].shape == (2, 4)
 
