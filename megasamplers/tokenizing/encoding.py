@@ -16,11 +16,11 @@ if TYPE_CHECKING:
 
 _SAMPLES, _SAMPLE_LENGTH = 8, 1000  # For each chunk, of which that is about 1%.
 _RENEW_AFTER = 2**26  # Characters. gigatoken remembers every word that it has met, with no limit.
-# What a sample is unlikely to hold, and tokenizers treat in ways of their own.
+# gigatoken ignores some settings without a word, and a sample may not hold the text that shows it.
 _PROBES = (
     "",
     " ",
-    "It's 1234567  O'CLOCK\r\n\n\tnow ",
+    "It's 1234567  O'CLOCK\n\nnow\r\n\t!'s ",
     " e\u0301 \xe9 \ufb01 \u0130\xa0\u4e2d\u6587 \U0001f600\u200d\0",
 )
 
@@ -39,8 +39,10 @@ class Encoder:
     def try_gigatoken(self) -> bool:
         """Whether it is installed, takes this tokenizer, and agrees on the probes."""
         added = [token.content for token in self.tokenizer.get_added_tokens_decoder().values()]
+        size = self.tokenizer.get_vocab_size()
+        words = self.tokenizer.decode(list(range(0, size, size // 2000 + 1)))  # These show where it splits text.
         with contextlib.suppress(DisagreementError):
-            self._quickly([], [*_PROBES, *(f"{token}a {token} b{token}c" for token in added)])
+            self._quickly([], [*_PROBES, words, *(f"{token}a {token} b{token}c" for token in added)])
             return True
         return False
 

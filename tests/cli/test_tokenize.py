@@ -233,6 +233,14 @@ def test_a_large_tokenizer_that_truncates_and_pads_and_that_gigatoken_refuses(ru
     assert "The tokenizer fails on b.txt" in run("b.txt", "--eod-token", "w9", code=2)
 
 
+@pytest.mark.parametrize("setting", ["use_regex", "single_word"])
+def test_a_setting_that_gigatoken_ignores_is_found_before_any_text_shows_it(setting):
+    settings = json.loads(Tokenizer.from_pretrained("openai-community/gpt2").to_str())
+    part = settings["pre_tokenizer"] if setting == "use_regex" else settings["added_tokens"][0]
+    part[setting] = not part[setting]
+    assert not encoding.Encoder(Tokenizer.from_str(json.dumps(settings)), 0).try_gigatoken()
+
+
 def test_tokenizers_takes_over_if_gigatoken_goes_wrong_inside_a_file(run, monkeypatch):
     import gigatoken
 
@@ -267,6 +275,7 @@ def has_ended(process):
     return True
 
 
+@pytest.mark.long
 def test_kills_leave_whole_pairs_and_no_process_and_torch_is_never_imported(run, monkeypatch):
     monkeypatch.setattr(reading, "CHUNK_BYTES", 2**20)
     for name in "abcd":
