@@ -42,6 +42,7 @@ class ChunkedDataset(EqualRows):
         pad_token: Padding in the data. As in Megatron, it has no loss and is replaced by 0. So is any negative token.
         document_range: `(first, stop)`, to use only those documents. They keep their numbers.
         lengths: Each document's length, for documents that would otherwise have to be read to find it.
+        inter_document_masking: Adds `cu_seqlens` and `max_seqlen`, and starts positions again at each document.
 
     Raises:
         SamplerConfigError: For a bad argument, or damaged documents.
@@ -66,9 +67,10 @@ class ChunkedDataset(EqualRows):
         pad_token: int | None = None,
         document_range: tuple[int, int] | None = None,
         lengths: Any = None,
+        inter_document_masking: bool = False,
     ) -> None:
         masks = eod_mask_loss, reset_position_ids, reset_attention_mask, create_attention_mask
-        super().__init__(seq_length, seed, eod_token, *masks, pad_token)
+        super().__init__(seq_length, seed, eod_token, *masks, pad_token, inter_document_masking)
         self.shuffle = flag("shuffle", shuffle)
         self.documents, self.store = documents, store_of(documents, lengths)
         self.document_range = first, stop = self.store.checked_range(document_range)
@@ -84,6 +86,9 @@ class ChunkedDataset(EqualRows):
 
     def get_in_epoch(self, index: int, epoch: int) -> dict[str, torch.Tensor]:
         """Row `index` as it is in that epoch."""
+        if self.inter_document_masking:
+            start = checked_index(index, len(self)) * self.seq_length
+            return self.row_from([(start, start + self.seq_length)], epoch)
         text, targets, weights = self.store.read(self._pieces(index, epoch))
         return self._row(text, targets, weights, self._padding(text))
 
@@ -130,6 +135,10 @@ class ChunkedDataset(EqualRows):
         rows = map(self._pieces, indices.tolist(), epochs.tolist())
         return np.array([(self.seq_length, sum((stop - start) ** 2 for _, start, stop, _ in row)) for row in rows])
 
+    def _lengths_in(self, stretch: list[Piece]) -> list[int]:
+        """With the last label, as in `row_sizes`, so that a row costs the same whether or not it has a recipe."""
+        return [stop - start for _, start, stop, _ in stretch]
+
     @property
     def extent(self) -> tuple[Store, tuple[int, int]]:
         """The documents as they were given, and the range of them that it uses."""
@@ -165,6 +174,8 @@ class ChunkedDataset(EqualRows):
         """Kept once it is read, since every row's search passes through the same few."""
         if group in (0, self._groups):
             return self._end if group else self._begin
+        if self.store.is_remote:  # The file keeps them, so that a thread that reads ahead notes all that a row needs.
+            return self.store.offset(self.document_range[0] + group * _GROUP)
         if self._group_starts is None:
             self._group_starts = np.zeros(self._groups, np.int64)
         if not (start := self._group_starts.item(group)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import numpy as np
 import torch
@@ -14,9 +14,10 @@ from megasamplers._values import flag, optional_whole, whole
 from megasamplers.documents.shard_file import Ranges, ShardFile
 from megasamplers.documents.store import Piece, Text
 from megasamplers.errors import SamplerConfigError
+from megasamplers.rows.apart import kept_apart
 
 MASKS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask", "create_attention_mask")
-OPTIONS = ("seed", "eod_token", *MASKS, "pad_token")
+OPTIONS = ("seed", "eod_token", *MASKS, "pad_token", "inter_document_masking")
 
 
 class EqualRows(Dataset[dict[str, torch.Tensor]]):
@@ -36,6 +37,7 @@ class EqualRows(Dataset[dict[str, torch.Tensor]]):
         reset_attention_mask: bool,
         create_attention_mask: bool,
         pad_token: int | None,
+        inter_document_masking: bool,
     ) -> None:
         self.seq_length, self.seed = whole("seq_length", seq_length, 1, 2**30), whole("seed", seed, 0, 2**64 - 1)
         self.eod_token = optional_whole("eod_token", eod_token)
@@ -43,6 +45,7 @@ class EqualRows(Dataset[dict[str, torch.Tensor]]):
         self.reset_position_ids = flag("reset_position_ids", reset_position_ids)
         self.reset_attention_mask = flag("reset_attention_mask", reset_attention_mask)
         self.create_attention_mask = flag("create_attention_mask", create_attention_mask)
+        self.inter_document_masking = flag("inter_document_masking", inter_document_masking)
         for name in MASKS[:3]:
             if getattr(self, name) and eod_token is None:
                 raise SamplerConfigError(f"{name}=True needs eod_token. Set it to the token that ends a document.")
@@ -73,17 +76,29 @@ class EqualRows(Dataset[dict[str, torch.Tensor]]):
 
     def row_from(self, ranges: Ranges, epoch: int) -> dict[str, torch.Tensor]:
         """The row with those inputs, however many they are. Each stretch begins a document."""
+        (text, targets, weights), seams, ends = self.text_of(ranges, epoch)
+        row = self._row(text, targets, weights, self._padding(text), seams)
+        return kept_apart(row, ends + self._marked_ends(row)) if self.inter_document_masking else row
+
+    def text_of(self, ranges: Ranges, epoch: int) -> tuple[Text, list[int], list[int]]:
+        """All the reading for that row: its text, its seams, and if it keeps documents apart where those end."""
         stretches = self.stretches(ranges, epoch)
-        text, targets, weights = self._read([piece for stretch in stretches for piece in stretch])
+        if len(stretches) == 1 and not self.inter_document_masking:
+            return self._read(stretches[0]), [], []
         inputs = (sum(stop - start for _, start, stop, _ in stretch) - 1 for stretch in stretches[:-1])
-        return self._row(text, targets, weights, self._padding(text), list(accumulate(inputs)))
+        lengths = chain(*map(self._lengths_in, stretches)) if self.inter_document_masking else ()
+        return self._read([*chain(*stretches)]), [*accumulate(inputs)], [*accumulate(lengths)]
+
+    def _marked_ends(self, row: dict[str, torch.Tensor]) -> list[int]:
+        """Those of documents that only the tokens show."""
+        return []
 
     def size_of(self, ranges: Ranges, epoch: int) -> tuple[int, int]:
         """For that row, the sum of the lengths that attention spans, and the sum of their squares."""
-        lengths = [sum(stop - start for start, stop in ranges)]
+        lengths = [inputs := sum(stop - start for start, stop in ranges)]
         if self.reset_attention_mask:
             lengths = [length for stretch in self.stretches(ranges, epoch) for length in self._lengths_in(stretch)]
-        return sum(lengths), sum(length**2 for length in lengths)
+        return inputs, sum(length**2 for length in lengths)
 
     def _lengths_in(self, stretch: list[Piece]) -> list[int]:
         *lengths, last = (stop - start for _, start, stop, _ in stretch)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import fsspec
 
+from megasamplers._urls import is_url, without_secrets
 from megasamplers.documents import storage
 from megasamplers.errors import SamplerConfigError
 from megasamplers.tokenizing.tokenizer import INSTALL
@@ -35,16 +36,12 @@ class Input(NamedTuple):
 
     @property
     def label(self) -> str:
-        return _without_secrets(self.path)
+        return without_secrets(self.path)
 
     @property
     def place(self) -> str:
         """The same from any working directory, and fit to be saved."""
-        return hashlib.sha256(os.fsencode(self.path if is_url(self.path) else storage.located(self.path))).hexdigest()
-
-
-def is_url(path: str) -> bool:
-    return "://" in path
+        return hashlib.sha256(os.fsencode(storage.located(self.path))).hexdigest()
 
 
 def is_http(path: str) -> bool:
@@ -70,11 +67,11 @@ def failures_of(path: str) -> Iterator[None]:
         raise
     except ImportError as error:
         remedy = "Install the package that fsspec needs for it" if is_url(path) and not is_http(path) else INSTALL
-        raise SamplerConfigError(f"Can't read {_without_secrets(path)}: {error}.\n{remedy}.") from None
+        raise SamplerConfigError(f"Can't read {without_secrets(path)}: {error}.\n{remedy}.") from None
     except Exception as error:  # Each file system and each codec has errors of its own.
         reason = "it was not found" if isinstance(error, FileNotFoundError) else str(error) or type(error).__name__
         raise SamplerConfigError(
-            f"Can't read {_without_secrets(path)}: {_without_secrets(reason).rstrip('.')}.\nCheck that it is there and "
+            f"Can't read {without_secrets(path)}: {without_secrets(reason).rstrip('.')}.\nCheck that it is there and "
             "whole, and that you may read it."
         ) from None
 
@@ -83,7 +80,7 @@ def find_inputs(typed: str, output: str, say: Callable[[str], None]) -> list[Inp
     with failures_of(typed):
         folder, files = _listing(typed)
     if folder is None:
-        return [_input(typed, os.path.basename(_without_secrets(typed)))]
+        return [_input(typed, os.path.basename(typed.partition("?")[0] if is_http(typed) else typed))]
     asked = re.search(r"\.\w+$", typed) if folder != typed else None  # A pattern may name another suffix.
     inputs, others = [], []
     for file in files:
@@ -91,14 +88,14 @@ def find_inputs(typed: str, output: str, say: Callable[[str], None]) -> list[Inp
         if asked or (_split(name)[1] in _KINDS and not _ABOUT_THE_DATA.fullmatch(os.path.basename(name))):
             inputs.append(_input(file, name))
         elif not (file.endswith((".bin", ".idx")) and storage.located(file).startswith(storage.located(output))):
-            others.append(_without_secrets(file))
+            others.append(without_secrets(file))
     if not inputs:
         raise SamplerConfigError(
-            f"There are no files of text in {_without_secrets(typed)}.\nTheir names end in {', '.join(_KINDS)}, and a "
+            f"There are no files of text in {without_secrets(typed)}.\nTheir names end in {', '.join(_KINDS)}, and a "
             'pattern such as "src/**/*.py" can name others.'
         )
     if others:
-        say(f"Passing over {len(others):,} of the files in {_without_secrets(typed)}, such as {others[0]}.")
+        say(f"Passing over {len(others):,} of the files in {without_secrets(typed)}, such as {others[0]}.")
     return inputs
 
 
@@ -127,7 +124,7 @@ def _input(path: str, name: str) -> Input:
     stem, suffix = _split(name)
     if info["type"] != "file" or suffix in _NOT_PROSE:
         raise SamplerConfigError(
-            f"{_without_secrets(path)} is not a file of JSON Lines, Parquet or plain text.\nConvert it to one of those."
+            f"{without_secrets(path)} is not a file of JSON Lines, Parquet or plain text.\nConvert it to one of those."
         )
     name = stem if suffix in _KINDS else stem + suffix
     visible = "/".join(part.lstrip(".") or "_" for part in name.split("/"))  # A corpus passes over hidden files.
@@ -138,8 +135,3 @@ def _input(path: str, name: str) -> Input:
 def _split(name: str) -> tuple[str, str]:
     stem, suffix = os.path.splitext(_COMPRESSED.sub("", name))
     return stem, suffix.lower()
-
-
-def _without_secrets(text: str) -> str:
-    """A URL may hold a password, or a signature in its query."""
-    return re.sub(r"(https?://[^\s?]*)\?\S*", r"\1", re.sub(r"://[^/@\s]*@", "://", text))

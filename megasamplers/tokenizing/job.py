@@ -9,10 +9,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from megasamplers._urls import is_url
 from megasamplers.documents.writing import Documents, locked, write_pair
 from megasamplers.errors import SamplerConfigError
 from megasamplers.tokenizing.encoding import DisagreementError, Encoder
-from megasamplers.tokenizing.inputs import Input, find_inputs, is_url
+from megasamplers.tokenizing.inputs import Input, find_inputs
 from megasamplers.tokenizing.output import HIDDEN, Output
 from megasamplers.tokenizing.reading import Reader
 from megasamplers.tokenizing.tokenizer import end_of_document, load_tokenizer

@@ -15,9 +15,10 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from megasamplers._urls import is_url
 from megasamplers._values import shown
 from megasamplers.errors import SamplerConfigError
-from megasamplers.tokenizing.inputs import Input, failures_of, file_system, is_http, is_url
+from megasamplers.tokenizing.inputs import Input, failures_of, file_system, is_http
 
 CHUNK_BYTES = 2**20
 LONGEST_TEXT = 8 * 2**20  # Of one document from a text file. `tokenizers` needs about a hundred times as much memory.

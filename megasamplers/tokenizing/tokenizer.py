@@ -20,6 +20,8 @@ def load_tokenizer(name: str) -> Tokenizer:
         from tokenizers import Tokenizer
     except ImportError:
         raise SamplerConfigError(f"--tokenizer needs the library tokenizers. {INSTALL}") from None
+    if not hasattr(Tokenizer, "encode_batch_fast"):
+        raise SamplerConfigError(f"--tokenizer needs a version of tokenizers from 0.20 and below 1. {INSTALL}")
     path = os.path.expanduser(name)
     try:
         tokenizer = Tokenizer.from_file(path if os.path.isfile(path) else _file(name, "tokenizer.json"))

@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pyarrow as pa
@@ -22,6 +23,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 import megasamplers as ms
 from megasamplers.tokenizing import encoding, job, reading
+from tests.support.bucket import Bucket
 from tests.support.examples import commands_in_help
 
 ODD = ["", " caf\u00e9 \U0001f600\u2028x\x85y\r\n\0", "a<end>b"]
@@ -135,6 +137,15 @@ def test_urls(run):
             server.shutdown()
     run(f"file://{os.getcwd()}/text/packed", "--output", "packed")
     assert pairs("packed")["zst"] == expected["packed/zst"]
+
+
+def test_a_bucket(run):
+    expected = put_every_kind()
+    command = [sys.executable, "-m", "megasamplers", "tokenize", "--tokenizer", "model", "--output", "out"]
+    with mock.patch.dict(os.environ), Bucket("."):
+        said = subprocess.check_output([*command, "s3://data/text/packed/*z*", "s3://data/text"], text=True)
+    assert "8 of 8 inputs are new" in said
+    assert pairs() == {name.removeprefix("packed/"): documents for name, documents in expected.items()}
 
 
 def test_a_second_run_does_only_what_is_new_and_refuses_changes(run):
