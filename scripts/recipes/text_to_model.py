@@ -112,9 +112,9 @@ def train(rank, options, config, meeting_place):
 def launch(options):
     """Does what torchrun would. When one rank dies, the job is over."""
     config = yaml.safe_load(options.config.read_text())
-    build_dataloader(
-        None, config, data_parallel_rank=0, data_parallel_size=options.ranks
-    )  # To fail once, not per rank.
+    config["data_path"] = options.data or config["data_path"]
+    # So that bad input fails once, and not on each rank.
+    build_dataloader(None, config, data_parallel_rank=0, data_parallel_size=options.ranks)
     torch.optim.AdamW([torch.zeros(1)])  # Its imports are slow, and forked ranks inherit them.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     with tempfile.TemporaryDirectory() as folder:
@@ -135,6 +135,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("action", choices=("text", "train"))
     parser.add_argument("--config", type=Path, default=Path(__file__).with_suffix(".yaml"))
+    parser.add_argument("--data", help="a folder of token files, in place of the config's data_path")
     parser.add_argument("--checkpoint", type=Path, default=Path("checkpoint.pt"), help="resumed from, if it exists")
     parser.add_argument("--ranks", type=int, default=1, help="processes that share each step")
     parser.add_argument("--steps", type=int, default=STEPS, help="in the whole run")

@@ -96,6 +96,23 @@ def test_the_docstrings_examples_are_true(file):
     assert (failed, attempted > 0) == (0, True)
 
 
+@pytest.mark.long
+def test_the_readmes_three_commands_take_text_to_a_model(tmp_path):
+    for name in ("scripts", "docs"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    ran = [
+        subprocess.run([Path(sys.executable).with_name(program), *words], cwd=tmp_path, capture_output=True, text=True)
+        for program, *words in commands("three-commands")
+    ]
+    assert [one.returncode for one in ran] == [0, 1, 0], [one.stderr for one in ran]
+    assert "killed by SIGKILL" in ran[1].stderr
+    assert ran[2].stdout == "Training from step 11 with --ranks 1\nFinished step 30\n"
+
+
+def test_the_readmes_model_is_part_of_the_one_that_is_killed_and_resumed():
+    check_excerpt(example("readme-config") + example("readme-model"), "docs/nemo.md")
+
+
 def test_each_named_example_has_a_test():
     tests = "".join(file.read_text() for file in (ROOT / "tests").rglob("*.py"))
     assert {*named_examples()} == {*re.findall(r'(?:example|commands)\(\s*"([\w-]+)"', tests)}

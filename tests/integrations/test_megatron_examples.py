@@ -3,12 +3,13 @@
 import runpy
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
 
 from megasamplers.integrations.megatron import install
-from tests.support.examples import commands, commands_in_help, run_example, under_torchrun
-from tests.support.megatron_data import write_documents
+from tests.support.examples import commands, commands_in_help, example, run_example, under_torchrun
+from tests.support.megatron_data import SOURCES, write_documents
 from tests.support.megatron_jobs import ARGUMENTS, RUN, SCRIPT, TINY_MODEL, command, repeats, until
 
 pytestmark = pytest.mark.usefixtures("token_files")
@@ -27,6 +28,16 @@ def test_the_readmes_command(server):
     job = launched(server, words, f"{RUN} --micro-batch-size 1 --train-iters 2")
     assert usual == "..." and "single order over" in job.output and "data_parallel_size=8" in job.output
     assert len(job.tokens()) == len({*job.tokens()}) == 2 * 8 * 8
+
+
+def test_the_readmes_file(server):
+    Path("data.yaml").write_text(example("readme-data"))
+    for name, tokens in zip(("web", "code", "books"), SOURCES.values(), strict=True):
+        Path("data", name).mkdir(parents=True)
+        write_documents(f"data/{name}/0", tokens)
+    ((*words, _),) = commands("readme-launcher")
+    job = launched(server, words, "--split 80,10,10 --micro-batch-size 1 --global-batch-size 40 --train-iters 1")
+    assert [len({*job.tokens()} & {*tokens}) for tokens in SOURCES.values()] == [28 * 8, 12 * 8, 0]
 
 
 def test_the_command_that_takes_a_job_over(server):
