@@ -47,7 +47,7 @@ def with_overrides(tree: dict[str, Any], overrides: list[str], starts_workers: b
         if node is settings:
             for spelling in [spelling for spelling in node if plain_key(spelling) in replaced_by(plain_key(key))]:
                 del node[spelling]
-        node[key] = _secret_value(path, text) if "storage_options" in plain_key(path) else override_value(path, text)
+        node[key] = override_value(path, text)
     is_plain = not has_model and "${" not in str(settings)
     unused = () if starts_workers else LOADER_KEYS  # Their values may need variables that only the job has.
     return flat_settings(settings if is_plain else _resolved(tree, settings is not tree, unused), {})
@@ -61,6 +61,19 @@ def split_override(override: str, example: str = "seed=7") -> tuple[str, str]:
 
 
 def override_value(key: str, text: str) -> Any:
+    if "storage_options" not in plain_key(key):
+        return _value(key, text)
+    # A parser's error may quote a secret. Half a mapping means that the shell has made other words of the rest.
+    with contextlib.suppress(SamplerConfigError):
+        if text.endswith("}") or not text.startswith("{"):
+            return _value(key, text)
+    raise SamplerConfigError(
+        f"The value of {key} can't be read.\nQuote it for the shell and for YAML, as in "
+        "\"storage_options={key: 'a', secret: 'b'}\"."
+    )
+
+
+def _value(key: str, text: str) -> Any:
     with contextlib.suppress(SamplerConfigError):
         return whole(key, text, -(2**64), 2**64)  # To YAML and to Hydra, 1e3 is no integer.
     if _HYDRAS_OWN.search(text):
@@ -75,17 +88,6 @@ def override_value(key: str, text: str) -> Any:
     elif re.match(r"0\s*:\s+\d", text) or text.count("[") != text.count("]"):
         return text  # A schedule. Or a broken list, for which whatever reads it has a clearer error than YAML's.
     return parse_tree(text, f"The value of {key}")
-
-
-def _secret_value(key: str, text: str) -> Any:
-    """A parser's error may quote the text. Half a mapping means that the shell has made other words of the rest."""
-    with contextlib.suppress(SamplerConfigError):
-        if text.endswith("}") or not text.startswith("{"):
-            return override_value(key, text)
-    raise SamplerConfigError(
-        f"The value of {key} can't be read.\nQuote it for the shell and for YAML, as in "
-        "\"storage_options={key: 'a', secret: 'b'}\"."
-    )
 
 
 def _resolved(tree: dict[str, Any], nested: bool, unused: Container[str]) -> Any:

@@ -43,6 +43,13 @@ def is_folder(path: str) -> bool:
     return survey().info(path) == Info() if is_url(path) else os.path.isdir(os.path.expanduser(path))
 
 
+def size_of(path: str) -> int | None:
+    """None unless it is a file."""
+    if is_url(path):
+        return info.size if (info := survey().info(path)) else None
+    return os.path.getsize(path) if os.path.isfile(path) else None
+
+
 def list_files(path: str, is_pattern: bool = False) -> list[str]:
     """The files at or below a path, or whatever a pattern matches, spelled as it is. Hidden ones are left out."""
     if is_url(path):

@@ -30,6 +30,10 @@ class RefusedError(SamplerConfigError):
     status = 0
 
 
+class OutageError(SamplerConfigError):
+    """A request has failed for too long."""
+
+
 def patiently(url: str, request: Callable[[], T], hide: Callable[[str], str]) -> T:
     """`hide` takes the secrets out of a client's message."""
     began, pause, stop = time.monotonic(), _FIRST_PAUSE, abandoned.get() or threading.Event()
@@ -45,7 +49,7 @@ def patiently(url: str, request: Callable[[], T], hide: Callable[[str], str]) ->
         if not may_pass:
             raise _refusal(url, status, reason)
         if time.monotonic() - began > SECONDS or stop.wait(pause * random.SystemRandom().uniform(0.5, 1)):
-            raise SamplerConfigError(
+            raise OutageError(
                 f"Can't read {url}: it has failed for {time.monotonic() - began:.0f} seconds, last with {reason}.\n"
                 "Resume from a checkpoint when the store answers again."
             )

@@ -5,16 +5,17 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from megasamplers._files import read_text, read_tree
 from megasamplers._values import MAX_BYTES, flag, shown, whole
 from megasamplers.config import build_sampler
+from megasamplers.config.keys import FILE_KEYS
 from megasamplers.config.lengths import read_lengths
-from megasamplers.config.overrides import with_overrides
+from megasamplers.config.overrides import override_value, split_override, with_overrides
 from megasamplers.config.settings import flat_settings
 from megasamplers.corpus.account import Account
 from megasamplers.corpus.clock import Clock
@@ -23,14 +24,14 @@ from megasamplers.corpus.indices import Indices
 from megasamplers.corpus.order import CorpusOrder
 from megasamplers.errors import SamplerConfigError
 from megasamplers.megatron_data.cache import Cache
+from megasamplers.remote.access import Access
 from megasamplers.runs.checkpoint import MAX_PICKLE, is_checkpoint, read_checkpoint, states_in
 from megasamplers.runs.folders import is_distributed, read_folder
 from megasamplers.runs.megatron import MegatronCheckpoint
 from megasamplers.runs.rebuild import Builder, builder_for, core_of
-from megasamplers.runs.run import Run
+from megasamplers.runs.run import Run, trains_on_a_corpus
 from megasamplers.runs.sources import Setting, shards_of
 from megasamplers.sampling.costs import Costs, Lengths, RowSizes
-from megasamplers.sampling.plan import Plan
 from megasamplers.sampling.sampler import Sampler, control_of
 from megasamplers.sampling.schedule import tokens_in
 from megasamplers.sampling.state import read_count, read_plan
@@ -44,12 +45,12 @@ class _Contents(NamedTuple):
     megatron: MegatronCheckpoint | None = None
 
 
-def read_run(
-    inputs: list[str], state_file: str | None, key: str | None, as_saved: Callable[[Plan], bool] | None = None
-) -> Run:
-    """Where `as_saved` holds for the state's plan, that is the run, and the settings are only for `build`."""
+def read_run(inputs: list[str], state_file: str | None, key: str | None, before_restart: bool = False) -> Run:
+    """`before_restart`, saved state that a corpus is to load is the run, and the settings are only for `build`."""
     files = [item for item in inputs if "=" not in item or os.path.exists(item) or item.endswith((".ckpt", ".pt"))]
     overrides = [item for item in inputs if item not in files]
+    for item in (item for item in overrides if "storage_options" in item):
+        override_value(*split_override(item))  # If the shell has split it, a later error would quote the rest.
     if len(files) > 1:
         raise SamplerConfigError(f"Give one file, and overrides as KEY=VALUE. These are neither: {shown(files[1:])}.")
     if not inputs and not state_file:
@@ -64,18 +65,25 @@ def read_run(
 
     settings = with_overrides(tree, overrides)
     has_config = bool(state is None or tree or "name" in settings or "dataloader_type" in settings)
+    access = Access(settings.get("storage_options") if has_config else settings.pop("storage_options", None))
+    access.taking_secrets([settings.get(key) for key in FILE_KEYS])  # For shards that are no longer listed.
     for_costs = {} if has_config else {key: settings.pop(key) for key in _COST_KEYS if key in settings}
-    saved = None if state is None else read_plan(state)
+    saved, take_over = None if state is None else read_plan(state), None
+    if megatron and saved and (keys := flat_settings(settings, {})).get("name") == "corpus":
+        from megasamplers.runs import launcher
+
+        settings = launcher.with_arguments(keys, megatron, saved)
+        take_over = None if trains_on_a_corpus(saved) else partial(launcher.taken_over, megatron, keys)
     if state is None or saved is None or has_config:
         build = _builder_from(settings)
     else:
         build = builder_for(saved, read_count(state), settings)
-    if state is not None and saved and (not settings or (as_saved and as_saved(saved))):
+    if state is not None and saved and (not settings or (before_restart and (take_over or trains_on_a_corpus(saved)))):
         plan, count, corpus = saved, read_count(state), None
     else:
         sampler = build() if state is None else build(consumed_samples=0)
         if state is not None:
-            sampler.load_state_dict(state)
+            sampler.load_state_dict(take_over(sampler) if take_over else state)
         plan, count, corpus = control_of(sampler).plan, sampler.consumed_samples, getattr(sampler, "corpus", None)
         plan.layout.check_steps(plan.steps, count)
     resets = for_costs.get("reset_attention_mask") is not None and flag(_COST_KEYS[2], for_costs[_COST_KEYS[2]])
@@ -83,9 +91,9 @@ def read_run(
     account = order.account if order else Account.empty(0) if corpus is None else Account.of(0, corpus.listing)
     folder, exclusions = megatron.record.folder if megatron else "", Exclusions(config.get("exclude"))
     cache = Cache([megatron.cache if megatron else "", account.takeover.cache if account.takeover else ""])
-    setting = Setting(Indices(account), plan.epoch_end == "full", folder, resets, exclusions, cache)
+    setting = Setting(Indices(account), plan.epoch_end == "full", folder, resets, exclusions, cache, access)
     shards, saved_core = shards_of(account, corpus, setting), core_of(saved.order) if saved else None
-    run = Run(plan, count, build, megatron, account, shards, setting, saved_core, None, has_config)
+    run = Run(plan, count, build, megatron, account, shards, setting, saved_core, None, has_config, take_over)
     return replace(run, plan=replace(plan, costs=_costs(run, for_costs)), train_samples=_length(config, run.clock))
 
 

@@ -8,6 +8,7 @@ from megasamplers._values import whole
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import BlendedOrder
 from megasamplers.orders.base import as_skipping
+from megasamplers.remote.access import surveying
 from megasamplers.runs.megatron_rows import Sample, rows_of
 from megasamplers.runs.run import Report, Run
 from megasamplers.runs.sources import NoFilesError
@@ -67,7 +68,8 @@ def _origins(run: Run, samples: list[Sample], decode: Decode | None) -> dict[Sam
     if run.shards:
         return _corpus_rows(run, samples, decode)
     if run.megatron and decode:  # Only on request, because it takes as long as Megatron's start.
-        return rows_of(run.megatron.record, run.plan.order, run.setting.cache, samples, decode)
+        with surveying(run.setting.access):
+            return rows_of(run.megatron.record, run.plan.order, run.setting.cache, samples, decode)
     return {sample: run.origin(sample[0]) for sample in samples} if isinstance(run.core, BlendedOrder) else None
 
 

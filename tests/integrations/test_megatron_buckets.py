@@ -11,7 +11,7 @@ import pytest
 from megasamplers.megatron_data.tables import digest
 from tests.support.bucket import Bucket, settings_for
 from tests.support.corpora import write_pair
-from tests.support.megatron_jobs import RUN, Job, launch, until
+from tests.support.megatron_jobs import RUN, Job, command, launch, until
 
 
 @pytest.fixture
@@ -52,7 +52,9 @@ def test_a_corpus_in_a_bucket_is_killed_and_resumes_on_other_ranks(server, bucke
     assert first.rows() | second.rows() == second.rows() | first.rows() == unbroken.rows()
     assert second.rows(training=False)[12] == unbroken.rows(training=False)[12]
     saved = b"".join(file.read_bytes() for file in Path("saved").rglob("*.pt"))
-    assert bucket.s3.encode() in saved and secret.encode() not in saved + second.output.encode()
+    assert secret.encode() not in saved + second.output.encode()
+    code, shown = command(f"show saved --step 12 storage_options.key={secret} storage_options.secret={secret}")
+    assert code == 0 and f"{bucket.s3}/web" in shown and "can't be shown" not in shown
 
 
 def test_stock_datasets_move_to_a_bucket_and_become_a_corpus_there(server, stock, bucket):
@@ -63,6 +65,8 @@ def test_stock_datasets_move_to_a_bucket_and_become_a_corpus_there(server, stock
     jobs += [server.pretrain(f"{remote} {until(8)}", keys="", **environment)]
     assert "(edits are checked)" in jobs[1].output
     assert jobs[1].rows() == {step: stock(RUN).rows()[step] for step in range(5, 9)}
+    code, verdict = command("check-resume name=corpus --state saved")
+    assert code == 0 and "The takeover is safe" in verdict
     jobs += [server.pretrain(f"{remote} {until(12)}", keys="name=corpus", **environment)]
     tokens = [token for job in jobs for token in job.tokens()]
     assert len(tokens) == len({*tokens}) == 96 * 8

@@ -134,3 +134,15 @@ def test_a_script_ends_quietly_while_requests_hang(bucket, interrupted):
         finally:
             script.kill()
     assert (script.returncode, errors) == (130 * interrupted, "")
+
+
+def test_a_row_that_failed_long_before_it_was_due_is_read_again(bucket, monkeypatch):
+    seen = [plain(next(walk := iter(loader_at(bucket.s3))))]
+    monkeypatch.setattr(patience, "SECONDS", 0)
+    bucket.set(gone=True, requests=0)
+    seen += [plain(next(walk)) for _ in range(10)]
+    while bucket.state.requests < 50:
+        time.sleep(0.01)
+    monkeypatch.setattr(patience, "SECONDS", 20)
+    bucket.set(gone=False)
+    assert seen + [*map(plain, walk)] == batches(loader_at("."), 60)

@@ -146,7 +146,11 @@ def test_secrets_reach_the_store_and_nothing_else(bucket, monkeypatch, caplog, w
         batches(second := loader_at("", first.state_dict(), **keys | {"data_path": web}), 2)
     direct = ms.Corpus.from_config(OmegaConf.create(keys | {"data_path": [web], "seq_length": 16}))
     shown = [first, first.dataset, first.dataset.sources, first.progress(), direct, caplog.text]
-    shown += [json.dumps(second.state_dict()), vars(first.dataset.shards.file_of(0).data)]
+    shown += [
+        json.dumps(second.state_dict()),
+        second.batch_sampler.order.account.shards,
+        vars(first.dataset.shards.file_of(0).data),
+    ]
 
     def fails(attempt):
         with pytest.raises(ms.SamplerConfigError) as caught:
