@@ -165,6 +165,7 @@ def _made(url: str, scheme: str, options: dict[str, Any]) -> Store:
     if kind.__name__ == "S3FileSystem":
         # Its own retries pause for seconds, and its pool is smaller than the reading ahead.
         config = {"max_pool_connections": CONNECTIONS, "retries": {"total_max_attempts": 1}, "read_timeout": _TIMEOUT}
+        config["user_agent"] = "megasamplers"  # botocore would spend a tenth of each request on composing its own.
         system = kind(**options | {"config_kwargs": config | options.get("config_kwargs", {})})
         system.retries = 1
         system.connect()

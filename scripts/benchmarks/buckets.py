@@ -48,8 +48,8 @@ def theirs(bucket, names):
 
 
 def speed(build, bucket, names, rows):
-    """From the first row on: requests for a row, bytes for each useful one, and rows a second."""
-    next(walk := build(bucket, names))
+    """Requests for a row, bytes for each useful one, and rows a second. What is read ahead and never used counts."""
+    walk = build(bucket, names)
     bucket.set(requests=0, bytes=0)
     start = time.perf_counter()
     for _ in range(rows):
@@ -84,7 +84,7 @@ def reading(folder):
         bucket.set(faults=0.05, slow=0 if QUICK else 0.01)
         usual, rare, longest = common.in_fork(waits, bucket, 3 if QUICK else 1200)
         bucket.set(faults=0, slow=0)
-        other = common.in_fork(speed, theirs, bucket, names, 1 if QUICK else 8)
+        other = common.in_fork(speed, theirs, bucket, names, 1 if QUICK else 4)
     work, figures = "requests for a row; bytes for each useful one", f"{own[0]:.2f}; {own[1]:.2f}"
     yield work, figures, f"{other[0]:.1f}; {other[1]:,.0f}", "", "1.05; 1.05"
     yield (

@@ -13,7 +13,6 @@ import sys
 import threading
 import time
 from pathlib import Path
-from unittest import mock
 
 import psutil
 import pyarrow as pa
@@ -142,7 +141,7 @@ def test_urls(run):
 def test_a_bucket(run):
     expected = put_every_kind()
     command = [sys.executable, "-m", "megasamplers", "tokenize", "--tokenizer", "model", "--output", "out"]
-    with mock.patch.dict(os.environ), Bucket("."):
+    with Bucket(".", "data"):
         said = subprocess.check_output([*command, "s3://data/text/packed/*z*", "s3://data/text"], text=True)
     assert "8 of 8 inputs are new" in said
     assert pairs() == {name.removeprefix("packed/"): documents for name, documents in expected.items()}

@@ -145,4 +145,4 @@ def test_a_row_that_failed_long_before_it_was_due_is_read_again(bucket, monkeypa
         time.sleep(0.01)
     monkeypatch.setattr(patience, "SECONDS", 20)
     bucket.set(gone=False)
-    assert seen + [*map(plain, walk)] == batches(loader_at("."), 60)
+    assert [*seen, *map(plain, walk)] == batches(loader_at("."), 60)
