@@ -135,9 +135,12 @@ class ChunkedDataset(EqualRows):
         rows = map(self._pieces, indices.tolist(), epochs.tolist())
         return np.array([(self.seq_length, sum((stop - start) ** 2 for _, start, stop, _ in row)) for row in rows])
 
-    def _lengths_in(self, stretch: list[Piece]) -> list[int]:
+    def size_of(self, ranges: Ranges, epoch: int) -> tuple[int, int]:
         """With the last label, as in `row_sizes`, so that a row costs the same whether or not it has a recipe."""
-        return [stop - start for _, start, stop, _ in stretch]
+        if not self.reset_attention_mask:
+            return super().size_of(ranges, epoch)
+        lengths = [stop - start for stretch in self.stretches(ranges, epoch) for _, start, stop, _ in stretch]
+        return sum(stop - start for start, stop in ranges), sum(length**2 for length in lengths)
 
     @property
     def extent(self) -> tuple[Store, tuple[int, int]]:

@@ -97,10 +97,10 @@ class EqualRows(Dataset[dict[str, torch.Tensor]]):
 
     def size_of(self, ranges: Ranges, epoch: int) -> tuple[int, int]:
         """For that row, the sum of the lengths that attention spans, and the sum of their squares."""
-        lengths = [inputs := sum(stop - start for start, stop in ranges)]
+        lengths = [sum(stop - start for start, stop in ranges)]
         if self.reset_attention_mask:
             lengths = [length for stretch in self.stretches(ranges, epoch) for length in self._lengths_in(stretch)]
-        return inputs, sum(length**2 for length in lengths)
+        return sum(lengths), sum(length**2 for length in lengths)
 
     def _lengths_in(self, stretch: list[Piece]) -> list[int]:
         *lengths, last = (stop - start for _, start, stop, _ in stretch)

@@ -288,7 +288,9 @@ def megatron_rows(file: ShardFile, source: Source, cache: Cache) -> MegatronRows
     if not file.documents or digest(IndexedDocuments(file)) != source.data:
         raise SamplerConfigError(f"{shown(file.name)} holds other data than it did in the run.")
     tables, masks = cache.find(source, file.data.path.removesuffix(".bin")), dict.fromkeys(MASKS, False)
-    return MegatronRows(file, source, tables, seed=0, eod_token=None, pad_token=None, **masks)
+    return MegatronRows(
+        file, source, tables, seed=0, eod_token=None, pad_token=None, inter_document_masking=False, **masks
+    )
 
 
 def _absolute(path: str) -> str:
