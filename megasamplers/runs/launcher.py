@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from megasamplers.config.keys import FILE_KEYS
+from megasamplers.config.launch import SIZE_KEYS
+from megasamplers.corpus.order import CorpusOrder
+from megasamplers.integrations.megatron.installing import words_in
 from megasamplers.integrations.megatron.refusals import LAUNCHER_KEYS
 from megasamplers.integrations.megatron.saved import Saved
 from megasamplers.integrations.megatron.takeover import past_of
@@ -20,7 +23,7 @@ from megasamplers.sampling.state import write_state
 
 def with_arguments(config: Mapping[str, Any], checkpoint: MegatronCheckpoint, plan: Plan) -> dict[str, Any]:
     """The sampler's keys, and where they are silent the arguments that the checkpoint was saved with."""
-    given = {key: value for key, value in config.items() if key not in LAUNCHER_KEYS}
+    given = {key: value for key, value in config.items() if key in SIZE_KEYS or key not in LAUNCHER_KEYS}
     if (job := checkpoint.job) is None:
         return given
     filled = {name: job[name] for name in ("seed", "seq_length", "split", "micro_batch_size")}
@@ -40,7 +43,8 @@ def with_arguments(config: Mapping[str, Any], checkpoint: MegatronCheckpoint, pl
     return given | {key: value for key, value in filled.items() if given.get(key) is None}
 
 
-def taken_over(checkpoint: MegatronCheckpoint, config: Mapping[str, Any], sampler: Any) -> dict[str, Any]:
+def taken_over(checkpoint: MegatronCheckpoint, config: dict[str, Any], sampler: Any) -> dict[str, Any]:
     """The state that a corpus's sampler goes on from."""
-    saved, order = Saved(None if checkpoint.is_stock else vars(checkpoint.record), checkpoint.job), sampler.order
-    return write_state(*past_of(sampler.corpus, getattr(core_of(order), "seed", 0), saved, config))
+    saved = Saved(None if checkpoint.is_stock else vars(checkpoint.record), checkpoint.job)
+    keys = {key: words_in(key, config) for key in ("allow", "original_data_path") if config.get(key)}
+    return write_state(*past_of(sampler.corpus, cast(CorpusOrder, core_of(sampler.order)).seed, saved, keys))

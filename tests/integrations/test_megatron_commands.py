@@ -92,3 +92,9 @@ def test_check_resume_gives_the_reason_why_a_job_cannot_be_taken_over(server):
     server.pretrain(f"{RUN} --dataloader-type cyclic {until(2)}")
     status, output = command("check-resume saved name=corpus")
     assert status == 1 and "only single reads each file in order" in output
+    server.pretrain(f"{RUN} --save single --exit-interval 2")
+    for suffix in (".bin", ".idx"):
+        Path(f"web{suffix}").rename(f"moved{suffix}")
+    run = "check-resume single name=corpus 'data_path=1 moved 1 math'"
+    assert "Give original_data_path" in ask(run, 1)["state"]["refused"]
+    assert "added ['math']" in ask(f"{run} 'original_data_path=3 moved 1 code'")["state"]["edits"]

@@ -56,10 +56,10 @@ def install(config: Any = None, **keys: Any) -> None:
     global _installed
     config = read_settings(config) if isinstance(config, str | os.PathLike) else {} if config is None else config
     given = {key: value for key, value in flat_settings(config, flat_settings(keys, {})).items() if value is not None}
-    risks = {*_settings.get("allow", ()), *(choice("allow", risk, RISKS) for risk in _words("allow", given))}
+    risks = {*_settings.get("allow", ()), *(choice("allow", risk, RISKS) for risk in words_in("allow", given))}
     given.pop("allow", None)
     if "original_data_path" in given:
-        given["original_data_path"] = _words("original_data_path", given)
+        given["original_data_path"] = words_in("original_data_path", given)
     for key in sorted(given.keys() & _settings.keys()):
         if given[key] != _settings[key]:
             raise SamplerConfigError(
@@ -83,7 +83,7 @@ def install(config: Any = None, **keys: Any) -> None:
     _settings.update(settings)
 
 
-def _words(key: str, settings: dict[str, Any]) -> list[str]:
+def words_in(key: str, settings: dict[str, Any]) -> list[str]:
     """A list, or text with spaces between its words."""
     value = settings.get(key, [])
     words = value if isinstance(value, list | tuple) else value.split() if isinstance(value, str) else [value]
