@@ -42,15 +42,16 @@ class Cuts:
         starts, is_cut = lanes.rows_at(turns) * length, self.standing.is_cut(shards, counts)
         owners, stops = np.arange(len(shards)), starts + length
         for places, tails, _ in reversed(self._levels) if is_cut.any() else ():
-            own = np.where(is_cut[owners], places[shards[owners]], -1)
-            deep, others = np.flatnonzero(own >= 0), np.flatnonzero(own < 0)
-            pieces, lows, highs = tails.at(own[deep]).behind(starts[deep], stops[deep])
+            at = np.where(is_cut[owners], places[shards[owners]], -1)
+            deep, others = np.flatnonzero(at >= 0), np.flatnonzero(at < 0)
+            pieces, lows, highs = tails.at(at[deep]).behind(starts[deep], stops[deep])
             order = np.argsort(origins := np.concatenate([deep[pieces], others]), kind="stable")
             owners = owners[origins[order]]
             starts, stops = (np.concatenate(both)[order] for both in ((lows, starts[others]), (highs, stops[others])))
         found: list[list[tuple[int, int]]] = [[] for _ in shards]
         for owner, start, stop in zip(owners.tolist(), starts.tolist(), stops.tolist(), strict=True):
-            found[owner].append((start, stop))
+            own = found[owner]  # Two that meet again after several changes have no seam.
+            own.append((own.pop()[0] if own and own[-1][1] == start else start, stop))
         return found
 
     def counts_holding(self, shard: int, count: int, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:

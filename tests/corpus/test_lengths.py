@@ -80,6 +80,16 @@ def test_a_seam_begins_a_document_and_takes_its_label_from_the_shard():
     assert np.array_equal((~batch["attention_mask"][:, 0]).sum(axis=2), positions + 1)
 
 
+def test_stretches_that_meet_again_have_no_seam():
+    state = None
+    for length in (8, 3, 12, 8):
+        one = loader(state, seq_length=length, longer_rows="join", eod_token=7, reset_position_ids=True)
+        batches = list(islice(one, 5))
+        state = one.state_dict()
+    tokens, positions = (np.concatenate([batch[key] for batch in batches]) for key in ("tokens", "position_ids"))
+    assert np.array_equal(np.diff(tokens) == 1, positions[:, 1:] > 0)
+
+
 def test_a_rest_that_is_too_short_for_a_row_waits_for_shorter_ones():
     write_unique("web/b", 2, 100 * SIZE)
     before, state = begun(100)
