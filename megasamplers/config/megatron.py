@@ -101,10 +101,18 @@ class Job:
         ]
         return min([*later, total]) - self.first_iteration * self["global_batch_size"]
 
+    @property
+    def last_count(self) -> int:
+        """Where the run ends. Iterations so far may have had another batch size, as they do before a longer context."""
+        if self["train_samples"] or self["step_batch_size_schedule"]:
+            return self.samples
+        return self["consumed_train_samples"] + (self["train_iters"] - self.iteration) * self["global_batch_size"]
+
     def sizes(self, ramps: bool = True) -> BatchSchedule:
         """Without `ramps`, as in the versions that accept a ramp-up and ignore it."""
         if self["step_batch_size_schedule"]:
-            return BatchSchedule.parse(self["step_batch_size_schedule"], self["seq_length"])
+            # Only its samples: Megatron divides by today's length, whatever lengths the run has had.
+            return BatchSchedule(BatchSchedule.parse(self["step_batch_size_schedule"], self["seq_length"]).thresholds)
         sizes = BatchSchedule.constant(self["global_batch_size"])
         if ramps and self["rampup_batch_size"]:
             sizes = ramped(self["rampup_batch_size"], self["global_batch_size"])

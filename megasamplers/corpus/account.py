@@ -79,8 +79,8 @@ class Account:
         at = [[source, turns[source] if source < len(turns) else 0] for source in touched]
 
         def edit(restarts: Container[int] = ()) -> Edit:
-            again = {shard for shard, (source, lane) in now.items() if source in restarts and lane != REMOVED}
-            sizes = [[n, shards[n].rows, shards[n].length, int(n in again)] for n in sorted({*resized, *again})]
+            # A shard that comes back from an earlier length mustn't make the others repeat.
+            sizes = [[n, shards[n].rows, shards[n].length, int(now[n][0] in restarts)] for n in sorted(resized)]
             return Edit(at, moves, sizes, [])
 
         lists = (*sources,), (*shards,), (*listed,), (*listed_shards,)

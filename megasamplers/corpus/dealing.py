@@ -22,9 +22,8 @@ class Dealer:
 
     @cached_property
     def _whole(self) -> Mix:
-        return (
-            self._rest if self._all_left == self._all_rows else Mix([0], self._rows.astype(object)[None], carry=False)
-        )
+        is_whole = np.array_equal(self._left, self._rows)  # Not the sums: Megatron may leave a file several epochs.
+        return self._rest if is_whole else Mix([0], self._rows.astype(object)[None], carry=False)
 
     def deal(self, turns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each turn, its shard and how many earlier turns went there."""

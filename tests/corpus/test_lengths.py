@@ -48,6 +48,14 @@ def test_scattered_rests_must_choose_and_each_source_gets_its_choice(caplog):
     assert is_each_once(code) and in_one_piece(code).sum() >= len(code) - 1 and not is_each_once(flat(before, code))
 
 
+def test_a_shard_that_comes_back_from_an_earlier_length_restarts_alone():
+    keys = {"seq_length": 4 * L, "longer_rows": "restart"}
+    without = loader(begun(2)[1], exclude={"web/b": "all"}, **keys)
+    first = rows(without, 2)
+    then = rows(loader(without.state_dict(), **keys), 3)
+    assert shards_in(then) == {1: 5, 2: 25} and is_each_once(first, then)
+
+
 @pytest.mark.parametrize("value", ["joined", {"webb": "join"}, {"web": True}])
 def test_a_bad_choice_is_refused_at_once(value):
     with pytest.raises(ms.SamplerConfigError, match="longer_rows"):

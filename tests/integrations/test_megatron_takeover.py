@@ -6,8 +6,10 @@ from collections import Counter
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from megasamplers.corpus.dealing import Dealer
 from tests.support import bridge_script
 from tests.support.megatron_data import SOURCES
 from tests.support.megatron_jobs import DATA, RUN, launch, repeats, until
@@ -98,6 +100,25 @@ def test_files_and_length_may_change_at_the_takeover_itself(server):
     keys += " 'original_data_path=3 all/web-000 1 all/code-000'"
     second = server.pretrain(f"{run} --train-iters 60", keys=keys)
     assert repeats(first, second) == 0 and all(from_source(name, second) for name in SOURCES)
+
+
+def test_at_another_length_megatrons_schedule_rules(server):
+    run = f"{DATA} {LONG} --step-batch-size-schedule '0:4 256:8 1024:16' --train-samples 96"
+    first = server.pretrain(f"{run} {until(10)}")
+    second = server.pretrain(f"{run} --load saved --seq-length 16 --train-samples 128", keys="name=corpus longer_rows=join")
+    assert [len(rows) for rows in second.rows().values()] == [8, 8, 16, 16] and repeats(first, second) == 0
+
+
+def test_max_epochs_holds_to_the_last_iteration_when_the_batch_size_has_changed(server):
+    first = server.pretrain(f"{RUN} {LONG} {until(6)}")
+    run = f"{RUN} {LONG} --load saved --seq-length 32 --global-batch-size 2 --train-iters 16 --data-path 1 web 3 code"
+    second = server.pretrain(run, keys="name=corpus longer_rows=join max_epochs={code:0.4}")
+    assert len(second.tokens()) == 640 and 0.3 < len(from_source("code", first, second)) / 960 <= 0.41
+
+
+def test_the_epoch_after_megatrons_is_whole_when_it_has_left_one_file_more_than_that():
+    dealer = Dealer(np.arange(2), left=np.array([7, 1]), rows=np.array([4, 4]))
+    assert np.bincount(dealer.deal(np.arange(8, 16))[0]).tolist() == [4, 4]
 
 
 def _other_seed(datasets, sizes):

@@ -15,6 +15,7 @@ from tests.support.megatron_data import VOCABULARY, write_documents
 from tests.support.megatron_jobs import joined, launch, until
 
 SIZES = {"micro_batch_size": 2, "global_batch_size": 8}
+LONGER = {"seq_length": 8, "longer_rows": "join"}
 
 
 @pytest.fixture
@@ -65,6 +66,7 @@ def test_lightning_goes_on_from_state_and_from_a_count_only_if_unedited(folder, 
     folder.check(before, lightning_fit(keys | {"consumed_samples": 16}, explicit, saved, max_steps=4))
     with pytest.warns(UserWarning, match="max_epochs=1 no longer counts passes"):
         assert len(lightning_fit(keys, explicit, saved, max_epochs=1)) == 32
+    folder.check(before, lightning_fit(keys | LONGER, explicit, saved, max_steps=4)[:64])
 
 
 def test_nemo_goes_on_with_sources_from_hydras_group_and_masks_with_its_tokenizer(folder, tmp_path):
@@ -107,6 +109,7 @@ def test_the_trainer_goes_on_by_steps_and_refuses_epochs_and_a_bare_count(folder
     before, saved = fit(max_steps=2), tmp_path / "checkpoint-2"
     folder.edit()
     folder.check(before, fit(saved, consumed_samples=16))
+    folder.check(before, fit(saved, max_steps=3, **LONGER))
     with pytest.raises(AssertionError, match="num_train_epochs=3 has no meaning"):
         fit(saved, max_steps=-1)
     (saved / "sampler_state.json").unlink()

@@ -84,6 +84,8 @@ def build_corpus(job: Job, settings: dict[str, Any], sizes: Any, tokenizer: Any)
     parts: list[Any] = [train]
     shares = split_ranges(config["split"] or 1)
     for part, samples in zip(PARTS[1:], sizes[1:], strict=True):
+        if samples and part == "valid" and job["dataloader_type"] == "single":
+            samples += job["consumed_valid_samples"] or 0  # Megatron asks as if it always had today's batch size.
         if not own_files:
             parts.append(_held_out(config, part, samples, pad) if part in shares else None)
         elif paths := lists[part]:  # All of them are held out, and the training's weights don't name them.
@@ -109,7 +111,7 @@ def _config(job: Job, settings: dict[str, Any], tokenizer: Any) -> dict[str, Any
     if job["dataloader_inter_document_masking"]:
         config["inter_document_masking"] = True
     if "train_tokens" not in settings and (job["train_samples"] or job["train_iters"]):
-        config["train_samples"] = job.samples
+        config["train_samples"] = max(job.last_count, 1)
     config |= {key: value for key, value in settings.items() if key not in (*LOADER_KEYS, *LAUNCHER_KEYS)}
     if any(config.get(name) for name in (*_MASKS, "exclude", "inter_document_masking")):
         config.setdefault("eod_token", _attribute(tokenizer, "eod"))

@@ -129,8 +129,8 @@ class TrainingData(Iterator[Any]):
             data = f"{len(dataset)} rows from {len(dataset.names)} sources (the mix and the run's length may change)"
             clock = cast(CorpusOrder, as_skipping(self._cursor.plan.order).order).clock
             rows = (tokens := self.settings.get("train_tokens")) and clock.floor(tokens_in("train_tokens", tokens))
-            if rows and abs(rows - job.samples) >= job["global_batch_size"]:
-                _say(f"train_tokens is {rows} rows, but Megatron's arguments end the run, after {job.samples}.")
+            if rows and abs(rows - job.last_count) >= job["global_batch_size"]:
+                _say(f"train_tokens is {rows} rows, but Megatron's arguments end the run, after {job.last_count}.")
         else:
             checked = "edits are checked"
             if not (self._cursor.data and self._cursor.data.fingerprint):
