@@ -105,7 +105,9 @@ def test_files_and_length_may_change_at_the_takeover_itself(server):
 def test_at_another_length_megatrons_schedule_rules(server):
     run = f"{DATA} {LONG} --step-batch-size-schedule '0:4 256:8 1024:16' --train-samples 96"
     first = server.pretrain(f"{run} {until(10)}")
-    second = server.pretrain(f"{run} --load saved --seq-length 16 --train-samples 128", keys="name=corpus longer_rows=join")
+    second = server.pretrain(
+        f"{run} --load saved --seq-length 16 --train-samples 128", keys="name=corpus longer_rows=join"
+    )
     assert [len(rows) for rows in second.rows().values()] == [8, 8, 16, 16] and repeats(first, second) == 0
 
 

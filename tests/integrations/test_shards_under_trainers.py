@@ -66,7 +66,8 @@ def test_lightning_goes_on_from_state_and_from_a_count_only_if_unedited(folder, 
     folder.check(before, lightning_fit(keys | {"consumed_samples": 16}, explicit, saved, max_steps=4))
     with pytest.warns(UserWarning, match="max_epochs=1 no longer counts passes"):
         assert len(lightning_fit(keys, explicit, saved, max_epochs=1)) == 32
-    folder.check(before, lightning_fit(keys | LONGER, explicit, saved, max_steps=4)[:64])
+    # Left to itself, Lightning ends a step early where one of its epochs does.
+    assert len({*before, *lightning_fit(keys | LONGER, explicit, saved, max_steps=3 if explicit else 4)}) == 128
 
 
 def test_nemo_goes_on_with_sources_from_hydras_group_and_masks_with_its_tokenizer(folder, tmp_path):
