@@ -79,7 +79,8 @@ def test_the_rest_is_megatrons_own_rows_and_then_the_epochs_are_ours(server):
         {*map(tuple, chain(*(rows[n] for n in range(11, stop))))} for rows, stop in ((whole, 22), (second.rows(), 20))
     )
     assert ours < theirs and len(list(Path("tables").iterdir())) == 3 and "several epochs" not in second.output
-    assert sum(count != 2 for count in Counter(first.tokens() + second.tokens()).values()) < 24
+    times = Counter(Counter(first.tokens() + second.tokens()).values())
+    assert max(times) == 2 and times[1] <= 32  # Two rows are still to come, and each epoch leaves out 8 tokens.
 
 
 def test_epochs_that_megatron_shuffled_together_repeat_as_they_would_have(server):
