@@ -36,7 +36,7 @@ def tokenize(typed: list[str], name: str, folder: str, key: str, eod_token: str 
     fast = encoder.try_gigatoken()
     if not fast:
         say("gigatoken is missing or doesn't take this tokenizer, so the slower tokenizers library does the work.")
-    with Workers(encoder, key, count) as workers:
+    with Workers(encoder, key, count) as workers:  # First, so that they inherit no lock and no connection.
         inputs = {input.place: input for each in typed for input in find_inputs(each, folder, say)}
         with locked(path / HIDDEN / "lock", folder):
             output = Output(path, encoder, key)

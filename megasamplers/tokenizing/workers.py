@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
-import os
 import signal
-import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
 
 from megasamplers.documents.writing import Documents
 from megasamplers.errors import SamplerConfigError
@@ -18,17 +17,31 @@ from megasamplers.tokenizing.encoding import DisagreementError, Encoder
 from megasamplers.tokenizing.reading import Chunk, texts_in
 
 Encoded = tuple[Documents, float | None]  # With how much of the input has been done.
-_encoder: Encoder  # In a worker.
 
 
 class Workers(contextlib.AbstractContextManager["Workers"]):
+    """Each has a pipe of its own, which closes when either side dies.
+
+    The standard pools share one, and wait for ever after a kill of the main process, or of a worker in mid-answer.
+    """
+
     def __init__(self, encoder: Encoder, key: str, count: int) -> None:
-        self._key, self._ahead = key, 2 * count
-        self._pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start, (encoder,))
-        self._pool.submit(int).result()  # Forks now, before there is a lock or a download to inherit.
+        self._idle: SimpleQueue[Connection] = SimpleQueue()
+        self._processes, self._threads, self._ahead = [], ThreadPoolExecutor(count), 2 * count
+        context, pipes = multiprocessing.get_context("fork"), []
+        for _ in range(count):
+            ours, theirs = context.Pipe()
+            pipes.append(ours)
+            self._idle.put(ours)
+            self._processes.append(context.Process(target=_serve, args=(theirs, pipes, encoder, key), daemon=True))
+            self._processes[-1].start()
+            theirs.close()
 
     def __exit__(self, *_: object) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        for process in self._processes:
+            process.kill()
+            process.join()
+        self._threads.shutdown(cancel_futures=True)
 
     def encode(self, inputs: Iterable[Iterable[Chunk]], fast: bool) -> Iterator[Encoded | None]:
         """The chunks in order, with None after each input's. Errors wait their turn, so earlier inputs finish."""
@@ -39,46 +52,51 @@ class Workers(contextlib.AbstractContextManager["Workers"]):
                 future = waiting.popleft()
                 yield future.result() if future else None
 
-        try:
-            for future in self._submitted(inputs, fast):
-                waiting.append(future)
-                yield from collect(self._ahead)
-            yield from collect(0)
-        except BrokenProcessPool:
-            raise SamplerConfigError(
-                "A worker was killed, perhaps for want of memory.\nRun the command again, with fewer --workers."
-            ) from None
+        for future in self._submitted(inputs, fast):
+            waiting.append(future)
+            yield from collect(self._ahead)
+        yield from collect(0)
 
     def _submitted(self, inputs: Iterable[Iterable[Chunk]], fast: bool) -> Iterator[Future[Encoded] | None]:
         try:
             for chunks in inputs:
-                yield from (self._pool.submit(_encode, chunk, self._key, fast) for chunk in chunks)
+                yield from (self._threads.submit(self._ask, chunk, fast) for chunk in chunks)
                 yield None
         except SamplerConfigError as error:
             failed: Future[Encoded] = Future()
             failed.set_exception(error)
             yield failed
 
+    def _ask(self, chunk: Chunk, fast: bool) -> Encoded:
+        pipe = self._idle.get()
+        try:
+            pipe.send((chunk, fast))
+            answer = pipe.recv()
+        except (EOFError, OSError):
+            raise SamplerConfigError(
+                "A worker has died, perhaps for want of memory.\nRun the command again, with fewer --workers."
+            ) from None
+        finally:
+            self._idle.put(pipe)
+        if isinstance(answer, Exception):
+            raise answer
+        return answer, chunk.share
 
-def _start(encoder: Encoder) -> None:
-    global _encoder
-    _encoder = encoder
+
+def _serve(pipe: Connection, inherited: list[Connection], encoder: Encoder, key: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the main process.
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    for other in inherited:
+        other.close()
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            chunk, fast = pipe.recv()
+            pipe.send(_answer(chunk, fast, encoder, key))
 
 
-def _end_with_parent() -> None:
-    """After a SIGKILL of the main process, a pool's workers would wait for ever."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
-
-
-def _encode(chunk: Chunk, key: str, fast: bool) -> Encoded:
-    texts = texts_in(chunk, key)
+def _answer(chunk: Chunk, fast: bool, encoder: Encoder, key: str) -> Documents | Exception:
     try:
-        return _encoder.encode(texts, fast), chunk.share
-    except (DisagreementError, MemoryError):
-        raise
+        return encoder.encode(texts_in(chunk, key), fast)
+    except (SamplerConfigError, DisagreementError, MemoryError) as error:
+        return error
     except Exception as error:  # The library raises plain ones, as for a word that it has no token for.
-        raise SamplerConfigError(f"The tokenizer fails on {chunk.input.label}: {error}") from None
+        return SamplerConfigError(f"The tokenizer fails on {chunk.input.label}: {error}")

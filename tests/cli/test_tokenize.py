@@ -304,7 +304,7 @@ def test_kills_leave_whole_pairs_and_no_process_and_torch_is_never_imported(run,
                 processes[victim].send_signal(getattr(signal, how))
             finally:
                 main.resume()
-            assert (main.wait(), len(processes)) == (code, 3)
+            assert (main.wait(120), len(processes)) == (code, 3)
             wait_for(lambda processes=processes: all(map(has_ended, processes)))
             assert b"Traceback" not in main.stderr.read()
         assert {file.stem for file in Path("out").glob("*.bin")} == {file.stem for file in Path("out").glob("*.idx")}
