@@ -83,6 +83,12 @@ def test_edges_are_found_in_a_long_and_uneven_table_and_a_seam_is_one(format, mo
     assert row["position_ids"].tolist() == [*range(5), *range(15)]
 
 
+def test_a_row_of_a_prefix_from_several_ranges_has_each_seam_as_an_edge():
+    rows = ChunkedDataset([[1, 2, 3], [4, 5, 6, 7], [8, 9]], 6, shuffle=False, inter_document_masking=True)
+    row = rows.row_from([(1, 3), (4, 8)], 0)
+    assert (row["tokens"].tolist(), row["cu_seqlens"].tolist()) == ([2, 3, 5, 6, 7, 8], [0, 2, 5, 6, 6, 6, 6])
+
+
 def test_a_file_without_a_table_goes_by_eod_token():
     name = write_shard("one", [[1, 2, 9], [3, 9], [4, 5, 6, 7, 9]], "npy")
     assert rows_of(name, 7, eod_token=9).row_from([(0, 6), (7, 8)], 0)["cu_seqlens"].tolist() == [
