@@ -145,7 +145,7 @@ def test_a_bucket(run):
     with mock.patch.dict(os.environ), Bucket("."):
         said = subprocess.check_output([*command, "s3://data/text/packed/*z*", "s3://data/text"], text=True)
     assert "8 of 8 inputs are new" in said
-    assert pairs() == {name.removeprefix("packed/"): documents for name, documents in expected.items()}
+    assert pairs() == expected
 
 
 def test_a_second_run_does_only_what_is_new_and_refuses_changes(run):
