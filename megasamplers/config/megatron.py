@@ -104,7 +104,7 @@ class Job:
     @property
     def last_count(self) -> int:
         """Where the run ends. Iterations so far may have had another batch size, as they do before a longer context."""
-        if self["train_samples"] or self["step_batch_size_schedule"]:
+        if self["train_samples"] or self["step_batch_size_schedule"] or self["phase_transition_iterations"]:
             return self.samples
         return self["consumed_train_samples"] + (self["train_iters"] - self.iteration) * self["global_batch_size"]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -184,6 +185,13 @@ class CorpusSampler(PretrainingSampler):
                 )
 
     def _load_regardless(self, count: int, past: Plan | None, reason: str) -> None:
+        """A longer row with no choice in `longer_rows` is joined, which repeats nothing."""
+        mix = self._mixed.mix
+        sources = [one._replace(longer_rows="join") if one.longer_rows == "raise" else one for one in mix.sources]
+        with contextlib.suppress(StateMismatchError), all_or_nothing(self):
+            self._remix(mix=replace(mix, sources=sources))
+            if past:
+                return self._load(count, past)
         super()._load_regardless(count, past, reason)
         self._cursor.vouched_for = MAX_SAMPLES
 

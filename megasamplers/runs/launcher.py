@@ -34,7 +34,7 @@ def with_arguments(config: Mapping[str, Any], checkpoint: MegatronCheckpoint, pl
     if not has_files:
         filled["data_path"] = job["data_args_path"] or job["data_path"] or lists["train"]
     if not given.get("train_tokens"):
-        filled["train_samples"] = job.samples
+        filled["train_samples"] = job.last_count
     if not (given.get("step_batch_size_schedule") or given.get("rampup_batch_size")):
         (_, _, size), *later = plan.steps.runs(job.position, 2**63)
         filled["global_batch_size"] = BatchSchedule([(0, size), *((start, size) for start, _, size in later)])

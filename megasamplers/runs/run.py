@@ -193,7 +193,7 @@ class Run:
         if self.train_samples is not None and self.plan.epoch_end == "full":
             return max(bounds.floor(whole("train_samples", self.train_samples, 1)), count)
         if self.megatron and self.megatron.job:
-            return max(bounds.floor(self.megatron.job.samples), count)
+            return max(bounds.floor(self.megatron.job.last_count), count)
         return min(bounds.ceil(order.epoch_start(order.epoch_at(max(count - 1, 0)) + 1)), MAX_SAMPLES)
 
 

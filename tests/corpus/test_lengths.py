@@ -56,6 +56,12 @@ def test_a_shard_that_comes_back_from_an_earlier_length_restarts_alone():
     assert shards_in(then) == {1: 5, 2: 25} and is_each_once(first, then)
 
 
+def test_strict_false_joins_rather_than_give_up_the_state():
+    before, state = begun(8)
+    (one := loader(seq_length=4 * L)).load_state_dict(state, strict=False)
+    assert is_each_once(flat(before, rows(one, 3))) and one.consumed_tokens == 2 * (SIZE - 1)
+
+
 @pytest.mark.parametrize("value", ["joined", {"webb": "join"}, {"web": True}])
 def test_a_bad_choice_is_refused_at_once(value):
     with pytest.raises(ms.SamplerConfigError, match="longer_rows"):

@@ -6,6 +6,7 @@ import inspect
 import io
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -77,7 +78,9 @@ class Bridge:
         if self._settings.get("log_sources"):
             raise SamplerConfigError("log_sources is for Megatron-LM's loop, and not Bridge's. Give log_sources=false.")
         size = inspect.signature(stock).bind(cfg, train_state, *others, **keywords).arguments["dp_group"].size()
-        self._job, self._data = bridge_job(cfg, train_state.step, train_state.consumed_train_samples, size), None
+        job = bridge_job(cfg, train_state.step, train_state.consumed_train_samples, size)
+        validated = {"consumed_valid_samples": train_state.consumed_valid_samples}
+        self._job, self._data = replace(job, arguments={**job.arguments, **validated}), None
         self._train_state = train_state
         try:
             with self._refusals.shared():

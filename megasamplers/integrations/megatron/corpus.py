@@ -112,6 +112,8 @@ def _config(job: Job, settings: dict[str, Any], tokenizer: Any) -> dict[str, Any
         config["inter_document_masking"] = True
     if "train_tokens" not in settings and (job["train_samples"] or job["train_iters"]):
         config["train_samples"] = max(job.last_count, 1)
+    if not settings.get("strict", True):  # It would otherwise give up the state, and repeat tokens.
+        config["longer_rows"] = "join"
     config |= {key: value for key, value in settings.items() if key not in (*LOADER_KEYS, *LAUNCHER_KEYS)}
     if any(config.get(name) for name in (*_MASKS, "exclude", "inter_document_masking")):
         config.setdefault("eod_token", _attribute(tokenizer, "eod"))
