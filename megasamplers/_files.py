@@ -91,6 +91,8 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
         if not hasattr(node, "flattened"):
             _without_repeats([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
             super().flatten_mapping(node)
+            for key, _ in node.value:  # A source named `no` is Norwegian, and YAML 1.1 would make it False.
+                key.tag = key.tag.replace("2002:bool", "2002:str")
             # Merges of merges double in length at each level unless overridden keys are dropped.
             node.value = list({str(key.value): (key, value) for key, value in node.value}.values())
             vars(node)["flattened"] = True

@@ -19,6 +19,7 @@ from megasamplers.sampling.schedule import BatchSchedule, as_schedule, checked_s
 _COUNTS = ("seq_length", "micro_batch_size", "data_parallel_size")
 _STEP_KEYS = ("global_batch_size", "rampup_batch_size", "step_batch_size_schedule")
 SIZE_KEYS = (*_COUNTS, *_STEP_KEYS)
+RESTART_KEYS = ("strict", "allow", "original_data_path")  # For a launcher. Other readers of its file pass over them.
 
 
 class TrainerSizes(NamedTuple):
@@ -45,13 +46,17 @@ def split_command(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
 
 
 def read_settings(file: str | os.PathLike[str] | None, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """The keys that have a value. A file that lists its data has the commands' seed, and never the trainer's."""
+    """The keys that have a value."""
     tree = {} if file is None else read_tree(file)
     if file is not None and not (isinstance(tree, dict) and tree):
         raise SamplerConfigError(f"{file} holds no config. It needs keys with their values, such as name: corpus.")
-    given = with_overrides(tree, list(overrides), starts_workers=True)
+    return as_launched(with_overrides(tree, list(overrides), starts_workers=True), from_file=file is not None)
+
+
+def as_launched(given: Mapping[str, Any], from_file: bool) -> dict[str, Any]:
+    """A file that lists its data has the commands' seed, and never the trainer's."""
     settings = {key: value for key, value in given.items() if value is not None}
-    return settings if file is None or FILE_KEYS.isdisjoint(settings) else {"seed": 0} | settings
+    return settings if not from_file or FILE_KEYS.isdisjoint(settings) else {"seed": 0} | settings
 
 
 def without_sizes(settings: Mapping[str, Any], sizes: TrainerSizes, trainer: str) -> dict[str, Any]:

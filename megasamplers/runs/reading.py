@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from megasamplers._files import read_text, read_tree
 from megasamplers._values import MAX_BYTES, flag, shown, whole
 from megasamplers.config import build_sampler
+from megasamplers.config.launch import RESTART_KEYS, as_launched
 from megasamplers.config.lengths import read_lengths
 from megasamplers.config.overrides import with_overrides
 from megasamplers.config.settings import flat_settings
@@ -63,7 +64,7 @@ def read_run(inputs: list[str], state_file: str | None, key: str | None, before_
     has_config = bool(state is None or tree or "name" in settings or "dataloader_type" in settings)
     for_costs = {} if has_config else {key: settings.pop(key) for key in _COST_KEYS if key in settings}
     saved, take_over = None if state is None else read_plan(state), None
-    if megatron and saved and (keys := flat_settings(settings, {})).get("name") == "corpus":
+    if megatron and saved and (keys := as_launched(settings, from_file=bool(tree))).get("name") == "corpus":
         from megasamplers.runs import launcher
 
         settings = launcher.with_arguments(keys, megatron, saved)
@@ -111,7 +112,7 @@ def _costs(run: Run, given: dict[str, Any]) -> Costs | None:
 
 def _builder_from(settings: dict[str, Any]) -> Builder:
     def build(**keywords: Any) -> Sampler:
-        config = flat_settings(settings, keywords)
+        config = {key: value for key, value in flat_settings(settings, keywords).items() if key not in RESTART_KEYS}
         size = config.get("data_parallel_size")
         # The ranks of this process have nothing to do with the run that is asked about.
         return build_sampler(config, None, data_parallel_rank=0, data_parallel_size=1 if size is None else size)

@@ -24,6 +24,12 @@ def test_a_file_and_its_overrides_end_where_the_trainers_words_begin(tmp_path, m
     assert split_command(["data_path=a", "--job=x.yaml"]) == ({"data_path": "a"}, ["--job=x.yaml"])
 
 
+def test_a_source_keeps_a_name_that_yaml_takes_for_a_boolean(tmp_path):
+    (file := tmp_path / "data.yaml").write_text("sources: {no: a, off: b}\nweights: {no: 1, off: 1}\nshuffle: no")
+    settings = {"sources": {"no": "a", "off": "b"}, "weights": {"no": 2, "off": 1}, "shuffle": False, "seed": 0}
+    assert split_command([str(file), "weights.no=2"]) == (settings, [])
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [("no.yaml", "Can't read no.yaml"), ("list.yaml", "holds no config"), ("list.yaml b.yaml", "one config file")],

@@ -88,6 +88,16 @@ def test_what_the_commands_say_of_a_takeover_at_another_length_is_what_happens(s
     assert ask(f"check-resume saved {corpus} --to seq_length=6")["state"]["seq_length"] == 6
 
 
+def test_the_commands_read_a_file_as_the_launcher_does(server):
+    """It has no seed, which is then 0 and not Megatron's, and it has keys that only a launcher uses."""
+    Path("data.yaml").write_text("name: corpus\nsources: {web: web, code: code}\nseed:\nallow: [logits]\nstrict: true")
+    server.pretrain(f"{RUN} {until(2)}")
+    foreseen = {step: shown("data.yaml --state saved", step) for step in (3, 4)}
+    assert foreseen == with_labels([server.pretrain(f"{RUN} {until(4)}", keys="data.yaml")])
+    assert ask("check-resume data.yaml --state saved")["safe"]
+    assert ask("plan data.yaml seq_length=8 micro_batch_size=2 --steps 3")["steps"] == 3
+
+
 def test_check_resume_gives_the_reason_why_a_job_cannot_be_taken_over(server):
     server.pretrain(f"{RUN} --dataloader-type cyclic {until(2)}")
     status, output = command("check-resume saved name=corpus")

@@ -214,6 +214,16 @@ def test_another_size_or_another_kind_of_loss_ends_every_rank(server):
     assert len(found) == 2 and all("log_sources can't split this script's loss" in one for one in found)
 
 
+def test_validation_reads_the_files_own_list_and_is_refused_at_once_without_data(server):
+    Path("data.yaml").write_text("name: corpus\ndata_path: {train: [web], validation: [code]}\nlog_sources: true")
+    job = server.pretrain(f"{RUN} --train-iters 4", keys="data.yaml")
+    assert [*by_source(job, [4], training=False)] == ["code"] and "source-loss/code value" in job.output
+
+    Path("data.yaml").write_text("name: corpus\nsources: {web: web}")
+    found = server.refusals(2, installed, f"{RUN} --tensor-model-parallel-size 2")
+    assert len(found) == 2 and all("no data is held out" in one for one in found)
+
+
 def test_bridge_takes_the_file_but_not_log_sources(server):
     (refusal,) = server.refusals(1, bridge_script.train, {"config": "data.yaml"}, "web", "single")
     assert "log_sources is for Megatron-LM's loop" in refusal

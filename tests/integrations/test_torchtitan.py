@@ -179,6 +179,15 @@ def test_a_checkpoint_of_torchtitans_own_loader_gives_only_its_model(titan):
     assert warm.rows() == cold.rows() and losses(warm)[1] != losses(cold)[1]
 
 
+def test_a_last_checkpoint_with_only_the_model_is_named_and_an_earlier_one_loads(titan):
+    """The file also has a key for Megatron's launcher, and each validation stops early."""
+    run = f"{SAVING} {VALIDATING} --validator.steps 2 --checkpoint.last_save_model_only --training.steps 4"
+    first = titan.train("data.yaml allow=[logits]", run)
+    assert first.rows(training=False)[1] == first.rows(training=False)[3]
+    assert "last_save_model_only" in titan.refusal("data.yaml", run).rpartition("error: ")[2]
+    assert titan.train("data.yaml", f"{run} --checkpoint.load_step 3").rows() == {4: first.rows()[4]}
+
+
 @pytest.mark.parametrize(
     ("keys", "arguments", "message"),
     [

@@ -11,6 +11,7 @@ from megasamplers._values import whole
 from megasamplers.config import build_sampler
 from megasamplers.config.keys import FILE_KEYS, LOADER_KEYS
 from megasamplers.config.megatron import Job
+from megasamplers.corpus.data_path import read_entries
 from megasamplers.corpus.dataset import Corpus
 from megasamplers.corpus.records import label_of
 from megasamplers.datasets.ordered import OrderedDataset
@@ -19,6 +20,7 @@ from megasamplers.integrations.megatron.refusals import LAUNCHER_KEYS
 from megasamplers.megatron_data.arguments import data_paths, paths_and_weights
 from megasamplers.megatron_data.split import PARTS, split_ranges
 from megasamplers.orders import SequentialOrder
+from megasamplers.remote.access import Access, surveying
 
 _MASKS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask")
 _ROW_KEYS = {*FILE_KEYS, "exclude", "split", "weights", "packing", "shuffle", "eod_token", "create_attention_mask"}
@@ -85,7 +87,8 @@ def build_corpus(job: Job, settings: dict[str, Any], sizes: Any, tokenizer: Any)
     shares = split_ranges(config["split"] or 1)
     for part, samples in zip(PARTS[1:], sizes[1:], strict=True):
         if not own_files:
-            parts.append(_held_out(config, part, samples, pad) if part in shares else None)
+            has_part = part in shares or (samples != 0 and _has_section(config, part))
+            parts.append(_held_out(config, part, samples, pad) if has_part else None)
         elif paths := lists[part]:  # All of them are held out, and the training's weights don't name them.
             own = config | dict.fromkeys(("sources", "split", "weights", "temperature", *_LATER_WEIGHTS))
             several = part == "valid" and job["multiple_validation_sets"]
@@ -100,6 +103,13 @@ def build_corpus(job: Job, settings: dict[str, Any], sizes: Any, tokenizer: Any)
     if any(corpus.lists_folders for corpus in corpora):
         train.held_out = f"{label_of(json.dumps([corpus.fingerprint for corpus in corpora], sort_keys=True)):x}"
     return parts
+
+
+def _has_section(config: dict[str, Any], part: str) -> bool:
+    """Whether `data_path` has a list of its own for that part, as in `{train: ..., valid: ...}`."""
+    with contextlib.suppress(SamplerConfigError), surveying(Access(config.get("storage_options"))) as access:
+        return bool(config.get("data_path") and read_entries(access.taking_secrets(config["data_path"]), None, part))
+    return False
 
 
 def _config(job: Job, settings: dict[str, Any], tokenizer: Any) -> dict[str, Any]:

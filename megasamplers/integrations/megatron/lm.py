@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from megasamplers.compat.megatron_lm import build_pretraining_data_loader
 from megasamplers.config.megatron import RECORD, Job
+from megasamplers.errors import SamplerConfigError
 from megasamplers.integrations.megatron.datasets import build_datasets
 from megasamplers.integrations.megatron.on_demand import on_demand
 from megasamplers.integrations.megatron.patching import require, unknown_version, wrap
@@ -85,7 +86,16 @@ class MegatronLM:
         with self._refusals.shared():
             loaders = stock(*arguments, **keywords)
             self._refusals.end = self._data.end if self._data else None
+            self._refusals.held(partial(self._check_validation, loaders[1]), None)
         return loaders
+
+    def _check_validation(self, loaders: Any) -> None:
+        """Megatron would train until its first validation, and fail there. Each rank has all parts of a corpus."""
+        if self._settings.get("name") == "corpus" and loaders == [None] and self._training.get_args().do_valid:
+            raise SamplerConfigError(
+                "Megatron is to validate, but no data is held out for that.\nGive a split with a second share, such "
+                "as split=969,30,1, or --valid-data-path, or else --eval-iters 0."
+            )
 
     def _step(self, stock: Stock, *arguments: Any, **keywords: Any) -> Any:
         self._refusals.check_step(self._training.get_args().consumed_train_samples)

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from megasamplers.config.launch import SIZE_KEYS
+from megasamplers.config.launch import RESTART_KEYS, SIZE_KEYS
 from megasamplers.errors import SamplerConfigError
 
 T = TypeVar("T")
 
 RISKS = ("logits", "other_rows", "repeated_rows", "unchecked_edit", "unread_rows")
-LAUNCHER_KEYS = ("strict", "allow", "original_data_path", "log_sources", *SIZE_KEYS)  # Not for the sampler.
+LAUNCHER_KEYS = (*RESTART_KEYS, "log_sources", *SIZE_KEYS)  # Not for the sampler.
 
 
 def allows(settings: Mapping[str, Any], risk: str) -> bool:

@@ -34,9 +34,11 @@ def train(settings: Mapping[str, Any], arguments: Sequence[str]) -> None:
         if not any("dataloader.bytes" in str(failure) for failure, _ in error.failures.values()):
             raise
         raise StateMismatchError(
-            "This checkpoint was saved with torchtitan's own loader, so it can't say which tokens of the corpus were "
-            "trained on.\nTo begin a new run from its weights, give a new --dump_folder, and the step's absolute path "
-            "as --checkpoint.initial_load_path with --checkpoint.initial_load_model_only."
+            "This checkpoint can't say which tokens of the corpus were trained on. It was saved with torchtitan's own "
+            "loader, or as a run's last under --checkpoint.last_save_model_only, which is torchtitan's default.\nIn "
+            "that case go on from an earlier one, with --checkpoint.load_step. To begin a new run from its weights, "
+            "give a new --dump_folder, and the step's absolute path as --checkpoint.initial_load_path with "
+            "--checkpoint.initial_load_model_only."
         ) from None
 
 

@@ -12,7 +12,7 @@ from torchtitan.components.dataloader import BaseDataLoader
 
 from megasamplers._values import choice, flag
 from megasamplers.config import build_dataloader
-from megasamplers.config.launch import TrainerSizes, without_sizes
+from megasamplers.config.launch import RESTART_KEYS, TrainerSizes, without_sizes
 from megasamplers.datasets.padded import IGNORED
 from megasamplers.errors import SamplerConfigError
 from megasamplers.integrations.checkpoint import LoaderState
@@ -46,8 +46,8 @@ class _Job:
     held_out: ResumableLoader
 
     def __init__(self, config: Any, settings: dict[str, Any]) -> None:
-        self.strict = flag("strict", settings.pop("strict", True))
-        self._config, self._settings = config, settings
+        self.strict = flag("strict", settings.get("strict", True))
+        self._config, self._settings = config, {key: settings[key] for key in settings if key not in RESTART_KEYS}
 
     def start(self, rank: int, ranks: int, micro_batch_size: int, eos: int | None) -> ResumableLoader:
         """Builds both, so that a fault in the held-out part shows before any training. Returns the training's."""
