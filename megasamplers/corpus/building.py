@@ -40,7 +40,7 @@ def build(
     entries: list[Entry], part: str, seq_length: int, packing: str = "chunk", exclude: Any = None, **options: Any
 ) -> Built:
     whole("the number of sources", len(entries), 1, MAX_SOURCES)
-    rows = _PACKINGS[choice("packing", packing, _PACKINGS)]
+    rows = _PACKINGS[packing := choice("packing", packing, _PACKINGS)]
     # Packed rows have no other use for it.
     stand_in = options.pop("eod_token", None) if exclude and rows is PackedDataset else options.get("eod_token")
     _check_options(options, packing)

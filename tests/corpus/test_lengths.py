@@ -122,7 +122,7 @@ def test_packed_rows_can_only_restart():
     for length, choice in ((40, None), (160, "join")):
         with pytest.raises(ms.StateMismatchError, match="(?s)can't be cut anew.*longer_rows=restart"):
             loader(state, packing="best_fit", seq_length=length, longer_rows=choice)
-    one = loader(state, packing="best_fit", seq_length=160, longer_rows="restart", micro_batch_size=1)
+    one = loader(state, packing="Best-Fit", seq_length=160, longer_rows="restart", micro_batch_size=1)
     tokens = flat(*(batch["tokens"].numpy() for batch in islice(loader_rows(one), len(one.dataset))))
     assert sorted(tokens) == [n * APART + token for n in (1, 2) for token in range(SIZE)]
     assert one.consumed_tokens == 20 * 80 + len(one.dataset) * 160
