@@ -11,6 +11,7 @@ from megasamplers._values import whole
 from megasamplers.config import build_sampler
 from megasamplers.config.keys import FILE_KEYS, LOADER_KEYS
 from megasamplers.config.megatron import Job
+from megasamplers.corpus.data_path import read_entries
 from megasamplers.corpus.dataset import Corpus
 from megasamplers.corpus.records import label_of
 from megasamplers.datasets.ordered import OrderedDataset
@@ -19,6 +20,7 @@ from megasamplers.integrations.megatron.refusals import LAUNCHER_KEYS
 from megasamplers.megatron_data.arguments import data_paths, paths_and_weights
 from megasamplers.megatron_data.split import PARTS, split_ranges
 from megasamplers.orders import SequentialOrder
+from megasamplers.remote.access import Access, surveying
 
 _MASKS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask")
 _ROW_KEYS = {*FILE_KEYS, "exclude", "split", "weights", "packing", "shuffle", "eod_token", "create_attention_mask"}
@@ -84,8 +86,11 @@ def build_corpus(job: Job, settings: dict[str, Any], sizes: Any, tokenizer: Any)
     parts: list[Any] = [train]
     shares = split_ranges(config["split"] or 1)
     for part, samples in zip(PARTS[1:], sizes[1:], strict=True):
+        if samples and part == "valid" and job["dataloader_type"] == "single":
+            samples += job["consumed_valid_samples"] or 0  # Megatron asks as if it always had today's batch size.
         if not own_files:
-            parts.append(_held_out(config, part, samples, pad) if part in shares else None)
+            has_part = part in shares or (samples != 0 and _has_section(config, part))
+            parts.append(_held_out(config, part, samples, pad) if has_part else None)
         elif paths := lists[part]:  # All of them are held out, and the training's weights don't name them.
             own = config | dict.fromkeys(("sources", "split", "weights", "temperature", *_LATER_WEIGHTS))
             several = part == "valid" and job["multiple_validation_sets"]
@@ -102,6 +107,13 @@ def build_corpus(job: Job, settings: dict[str, Any], sizes: Any, tokenizer: Any)
     return parts
 
 
+def _has_section(config: dict[str, Any], part: str) -> bool:
+    """Whether `data_path` has a list of its own for that part, as in `{train: ..., valid: ...}`."""
+    with contextlib.suppress(SamplerConfigError), surveying(Access(config.get("storage_options"))) as access:
+        return bool(config.get("data_path") and read_entries(access.taking_secrets(config["data_path"]), None, part))
+    return False
+
+
 def _config(job: Job, settings: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
     """The keys, and where they are silent Megatron's arguments."""
     config = {name: bool(job[name]) for name in _MASKS} | {"seed": job["seed"], "seq_length": job["seq_length"]}
@@ -109,7 +121,9 @@ def _config(job: Job, settings: dict[str, Any], tokenizer: Any) -> dict[str, Any
     if job["dataloader_inter_document_masking"]:
         config["inter_document_masking"] = True
     if "train_tokens" not in settings and (job["train_samples"] or job["train_iters"]):
-        config["train_samples"] = job.samples
+        config["train_samples"] = max(job.last_count, 1)
+    if not settings.get("strict", True):  # It would otherwise give up the state, and repeat tokens.
+        config["longer_rows"] = "join"
     config |= {key: value for key, value in settings.items() if key not in (*LOADER_KEYS, *LAUNCHER_KEYS)}
     if any(config.get(name) for name in (*_MASKS, "exclude", "inter_document_masking")):
         config.setdefault("eod_token", _attribute(tokenizer, "eod"))
