@@ -103,7 +103,7 @@ def starting(folder):
     kinds = {
         "pairs with an `.idx` of 200 kB": lambda: write_pairs(folder, count, 10_000),
         "pairs with an `.idx` over 256 KiB": lambda: write_pairs(folder, count, 14_000),
-        "datatrove's `.ds`": lambda: [write_unique(folder / str(n), n, 50_000, "datatrove") for n in range(count)],
+        "of datatrove's `.ds`": lambda: [write_unique(folder / str(n), n, 50_000, "datatrove") for n in range(count)],
         "`.npy`": lambda: [write_unique(folder / str(n), n, 50_000, "npy") for n in range(count)],
     }
     for number, (kind, write) in enumerate(kinds.items()):
