@@ -36,6 +36,8 @@ _DEFAULTS: dict[str, Any] = {
 class SyntheticDataProcessor:
     """Builds a DataLoader of synthetic samples from a Cerebras `train_input` section. It touches no global RNG.
 
+    Unlike Cerebras' class, it reads dicts of named tensors, and gives the same sample for the same index.
+
     The section has these keys. `data_processor` is ignored, and any other is ignored with a warning.
 
     - `synthetic_inputs`: the spec of a SyntheticDataset, which becomes the attribute `dataset`. Required.

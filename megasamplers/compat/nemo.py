@@ -18,6 +18,18 @@ class BaseMegatronSampler(SequentialDropIn):
     All samplers with NVIDIA's names take NVIDIA's arguments and give the same indices. They also have the members of
     PretrainingSampler, and with saved state they resume on any number of ranks.
 
+    A sequential sampler over 9 samples that starts at count 1, with steps of 4, gives samples 1 to 8, and its next
+    epoch starts at sample 0. A count in the dropped tail starts the next epoch. So does one past the end, except in
+    classes where NVIDIA's raise "no samples left".
+
+    Under a ResumableLoader, a subclass's own `__iter__` has three rules:
+
+    - It runs on a shallow copy, so what it assigns is lost. An epoch that you assign from outside moves on with the
+      position, until state is loaded.
+    - Each batch must be one micro-batch, or in a batch sampler one step. The loader raises if you cut, join or repeat
+      batches, or yield none at an epoch's end. If your loop keeps no count, that shows only when it ends.
+    - Skips, `original_*` and state from other ranks need it to wrap `super().__iter__()`. Otherwise they are refused.
+
     Args:
         total_samples: The size of the dataset.
         consumed_samples: Where to start, counted over all ranks.

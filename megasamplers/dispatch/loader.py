@@ -48,6 +48,15 @@ class DispatchLoader:
     Construction, iteration, `set_epoch` and `load_state_dict` are collective: all ranks of the group make the same
     calls, and an error on the reader is raised on all. `len()` and `state_dict()` are local and equal on all ranks.
 
+    Batches are cut along the first dimension of tensors, arrays and lists, inside dicts, tuples, lists and dataclasses.
+    Other values go to every rank. The last batches of a pass are cut into equal shares and filled up, unless they are
+    ragged, differ in size or come from a token budget: those go whole, and other ranks get filler batches. Filler comes
+    from the start of the pass, or from its last batches if the loader has a `state_dict`. Slices of a split batch may
+    differ by one row. A batch with no rows is skipped, so `len()` may be too high.
+
+    After a `break`, a list or a DataLoader over an indexable dataset starts again. Streams and loaders with state go
+    on. After an error in a stream, or in another library's loader with state, load state before looping again.
+
     Args:
         loader: Any iterable of batches. Ranks other than the first may pass None.
         group: A process group or a DeviceMesh. By default Megatron's data-parallel group, or else the world.

@@ -100,7 +100,8 @@ class ResumableLoader(DataLoader[Any]):
     def progress(self) -> dict[str, Any]:
         """For each source of a corpus, the `tokens` that have been trained on, and the `epochs` that it has given.
 
-        Skipped rows count in the epochs, and not in the tokens. Every rank has the answer by itself.
+        Skipped rows count in the epochs, and not in the tokens. Batches that a trainer reads and then drops, as
+        under Megatron's `--iterations-to-skip`, count in both. Every rank has the answer by itself.
 
         >>> corpus = Corpus({"web": ["w"] * 4}, weights={"web": 1})
         >>> loader = build_dataloader(corpus, {"name": "corpus", "micro_batch_size": 2, "seq_length": 10})

@@ -47,7 +47,8 @@ class PackedDataset(Dataset[dict[str, Any]]):
         pad_token: The token that does so.
         document_range: `(first, stop)`, to use only those documents. They keep their numbers. In a file of sentences it
             counts those, as IndexedDocuments does, and a document goes where its last sentence does.
-        join_sentences: With False, each sentence of such a file is packed by itself.
+        join_sentences: With False, each sentence of such a file is packed by itself. Version 0.2 did that, and a run
+            that resumes from its state keeps those rows.
 
     Raises:
         SamplerConfigError: For a bad argument, a document that is too long, or damaged documents.

@@ -59,7 +59,11 @@ class SamplerCheckpoint(_Callback):
 
     A Trainer resumes our samplers exactly without it. With it, `accumulate_grad_batches`, if it is left at 1, follows
     from the sampler, also through a ramp-up and on other processes. Settings with which the optimizer's steps would not
-    be the sampler's are refused.
+    be the sampler's are refused, and so are `overfit_batches` and several training loaders. A run that had this
+    callback keeps its steps, also if it is resumed without it.
+
+    It logs `consumed_samples` in float64. What `lr_find` or a look at the first batch has read before `fit` is still
+    trained on. A `ResumableLoader` for validation or testing that has a training sampler starts at 0 in each use.
 
     Args:
         strict: With False, a checkpoint that doesn't fit gives its position alone, as in `load_state_dict`.

@@ -39,7 +39,15 @@ class MegatronDataSampler(_NeMoDataSampler, IOMixin):
     """NeMo 2's plug-in, whose training loader is a ResumableLoader with its state in checkpoints.
 
     Import it from `megasamplers.integrations.nemo`, beside NeMo 2. A loader that already has one of this package's
-    samplers keeps it.
+    samplers keeps it, and other evaluation loaders yield what NeMo's would.
+
+    - It adds `SamplerCheckpoint`, and turns `use_distributed_sampler` off.
+    - A fine-tuning module's `setup` makes its own data sampler. Ours stays, and takes that one's `dataloader_type` if
+      it has no order yet. For this, building ours makes `data_sampler` a property of `LightningDataModule`.
+    - Training goes on when a ramp-up changes the size, where NeMo's stops.
+    - `limit_train_batches` counts steps under a pretraining module, and otherwise batches, rounded up to whole steps.
+    - A test or prediction loader with no `mode` is padded and marked in `is_padding`, except under the type "batch".
+    - `io_dump` records it, and any `SamplerCheckpoint` made after the import.
 
     Args:
         *args: NeMo's arguments.

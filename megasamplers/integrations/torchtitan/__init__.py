@@ -43,7 +43,12 @@ def train(settings: Mapping[str, Any], arguments: Sequence[str]) -> None:
 
 
 def _check_version() -> None:
-    """Its loaders' arguments and the shape of a batch change from one release to the next."""
+    """Its loaders' arguments and the shape of a batch change from one release to the next.
+
+    On its main branch at b5bcd76, which we have read but not run, `BaseDataLoader` is in `components.data.loader`.
+    Sizes are in tokens (`max_context_length`, `num_tokens_per_batch`, `num_tokens_per_train_step`), batches are flat,
+    and the validator sets `repeat` in place of `infinite`.
+    """
     remedy = f"Install the release with: pip install torchtitan=={_VERSION}"
     if not importlib.util.find_spec("torchtitan"):
         raise SamplerConfigError(f"torchtitan is not installed. {remedy}")
