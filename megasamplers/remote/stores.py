@@ -36,7 +36,7 @@ class Store:
 
     def read(self, url: str, start: int, stop: int, expected: Info) -> tuple[bytes, Info]:
         """The bytes, and what the object was when they were read."""
-        return self.system.cat_file(url, start, stop), self.info(url) if expected.tag else expected
+        return self.system.cat_file(url, start=start, end=stop), self.info(url) if expected.tag else expected
 
     def listing(self, start: str, deep: bool, ask: Ask) -> Iterator[tuple[str, Info | None]]:
         """What follows `start` in each name, and if the listing says so what it is. A page is one request."""
@@ -165,6 +165,7 @@ def _made(url: str, scheme: str, options: dict[str, Any]) -> Store:
     if kind.__name__ == "S3FileSystem":
         # Its own retries pause for seconds, and its pool is smaller than the reading ahead.
         config = {"max_pool_connections": CONNECTIONS, "retries": {"total_max_attempts": 1}, "read_timeout": _TIMEOUT}
+        config["user_agent"] = "megasamplers"  # botocore would spend a tenth of each request on composing its own.
         system = kind(**options | {"config_kwargs": config | options.get("config_kwargs", {})})
         system.retries = 1
         system.connect()

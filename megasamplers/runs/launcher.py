@@ -14,6 +14,7 @@ from megasamplers.integrations.megatron.refusals import LAUNCHER_KEYS
 from megasamplers.integrations.megatron.saved import Saved
 from megasamplers.integrations.megatron.takeover import past_of
 from megasamplers.megatron_data.arguments import data_paths
+from megasamplers.remote.access import Access, surveying
 from megasamplers.runs.megatron import MegatronCheckpoint
 from megasamplers.runs.rebuild import core_of
 from megasamplers.sampling.plan import Plan
@@ -47,4 +48,5 @@ def taken_over(checkpoint: MegatronCheckpoint, config: dict[str, Any], sampler: 
     """The state that a corpus's sampler goes on from."""
     saved = Saved(None if checkpoint.is_stock else vars(checkpoint.record), checkpoint.job)
     keys = {key: words_in(key, config) for key in ("allow", "original_data_path") if config.get(key)}
-    return write_state(*past_of(sampler.corpus, cast(CorpusOrder, core_of(sampler.order)).seed, saved, keys))
+    with surveying(Access(config.get("storage_options"))):
+        return write_state(*past_of(sampler.corpus, cast(CorpusOrder, core_of(sampler.order)).seed, saved, keys))
