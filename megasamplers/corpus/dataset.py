@@ -296,5 +296,6 @@ def _fault(name: str, source: Shards, part: str | None) -> str:
         return ""
     return (
         f"The source {name} has {share:.1%} of its tokens in shards too short for one row, such as "
-        f"{source.names[short[0]]}, and would never give them.\nMerge those into larger files, or exclude them."
+        f"{source.names[short[0]]}, and would never give them.\nMerge those into larger files, as "
+        '"Many short files" in docs/tokenize.md shows, or exclude them.'
     )

@@ -14,21 +14,21 @@ from megasamplers.documents.writing import Documents, locked, write_pair
 from megasamplers.errors import SamplerConfigError
 from megasamplers.tokenizing.encoding import DisagreementError, Encoder
 from megasamplers.tokenizing.inputs import Input, find_inputs
-from megasamplers.tokenizing.output import HIDDEN, Output
+from megasamplers.tokenizing.output import HIDDEN, CopyError, Output
 from megasamplers.tokenizing.reading import Reader
 from megasamplers.tokenizing.tokenizer import end_of_document, load_tokenizer
 from megasamplers.tokenizing.workers import Encoded, Workers
 
 Say = Callable[[str], None]
 _PROGRESS_SECONDS = 5
+_USUAL_ROW, _FEW_PAIRS = 2048, 10  # A few small pairs are a trial, or are sources of their own.
 
 
 def tokenize(typed: list[str], name: str, folder: str, key: str, eod_token: str | None, count: int, say: Say) -> None:
     if is_url(folder) or not folder:
         raise SamplerConfigError("--output must be a local folder. Copy it to a bucket afterwards.")
-    os.environ["TOKENIZERS_PARALLELISM"] = (
-        "false"  # The workers are what is parallel, and threads don't survive a fork.
-    )
+    # The workers are what is parallel, and threads don't survive a fork.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     tokenizer = load_tokenizer(name)
     eod, origin = end_of_document(name, tokenizer, eod_token)
     say(f"Each document ends with {tokenizer.id_to_token(eod)!r}, id {eod}, from {origin}.")
@@ -40,9 +40,7 @@ def tokenize(typed: list[str], name: str, folder: str, key: str, eod_token: str 
         inputs = {input.place: input for each in typed for input in find_inputs(each, folder, say)}
         with locked(path / HIDDEN / "lock", folder):
             output = Output(path, encoder, key)
-            new, copies = output.sort_out(list(inputs.values()))
-            for copy, original in copies:
-                say(f"Passing over {copy.label}, which holds the same as {original}.")
+            new = output.sort_out(list(inputs.values()), say)
             say(f"{len(new):,} of {len(inputs):,} inputs are new.")
             left = deque((input, Reader(input, key)) for input in new)
             while left:
@@ -54,6 +52,13 @@ def tokenize(typed: list[str], name: str, folder: str, key: str, eod_token: str 
                 except DisagreementError:
                     say(f"gigatoken differs from tokenizers on {left[0][0].label}, which is begun again without it.")
                     fast, left = False, deque((input, Reader(input, key)) for input, _ in left)
+    sizes = [size // encoder.dtype.itemsize for size in output.sizes()]
+    if len(sizes) > _FEW_PAIRS and (share := sum(size % _USUAL_ROW for size in sizes) / sum(sizes)) > 0.01:
+        say(
+            f"{folder} has {len(sizes):,} pairs, and a row never spans two. Rows of {_USUAL_ROW:,} tokens would leave "
+            f"out {share:.0%} of it in each epoch."
+        )
+        say('Before you train on such rows, merge the pairs, as "Many short files" in docs/tokenize.md shows.')
 
 
 def _write(
@@ -72,11 +77,15 @@ def _write(
             if batch.lengths:
                 yield batch
         if documents:
+            output.check_new(input, reader.digests)
             output.record(input, reader.digests)
 
     rest, prefix = batches(), str(output.folder / input.name)
     if first := next(rest, None):
-        write_pair(prefix, itertools.chain([first], rest), encoder.dtype)
+        try:
+            write_pair(prefix, itertools.chain([first], rest), encoder.dtype)
+        except CopyError as copy:
+            return say(str(copy))
         say(f"Wrote {prefix}.bin and .idx: {documents:,} document{'s' * (documents != 1)}, {tokens:,} tokens")
     else:
         say(f"Passing over {input.label}, which is empty.")

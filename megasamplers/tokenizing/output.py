@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import os
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,10 @@ from megasamplers.tokenizing.reading import Digests, digests_of
 from megasamplers.tokenizing.tokenizer import load_tokenizer
 
 HIDDEN = ".tokenize"
+
+
+class CopyError(Exception):
+    """An input holds the same as another, and would be trained on twice."""
 
 
 class Record(NamedTuple):
@@ -39,8 +44,10 @@ class Output:
     def __init__(self, folder: Path, encoder: Encoder, key: str) -> None:
         self.folder, self._key, self._eod = folder, key, encoder.eod
         self._records = folder / HIDDEN / "pairs"
-        names = (str(file.relative_to(self._records))[:-5] for file in self._records.rglob("*.json") if file.is_file())
-        self._done = {name: self._read(name) for name in names if self._has(name)}
+        self._done = {name: self._read(name) for name in self._names()}
+        self._alike = {name: each for name, each in self._done.items() if each.text_key in (key, None)}
+        self._originals = {each.content: (each.place, each.input) for each in self._alike.values()}
+        self._absent: dict[str, str] = {}  # By how they begin, the pairs whose inputs may have moved.
         # A copy and not a digest, because how the library spells a tokenizer changes with its version.
         copy, tokenizer = folder / HIDDEN / "tokenizer.json", encoder.tokenizer.to_str()
         if not self._done:
@@ -55,35 +62,54 @@ class Output:
                 f"{min(others)}, or another --output."
             )
 
-    def sort_out(self, inputs: list[Input]) -> tuple[list[Input], list[tuple[Input, str]]]:
-        """The new inputs, with names that are free; and the copies, each with the input that it repeats."""
+    def sort_out(self, inputs: list[Input], say: Callable[[str], None]) -> list[Input]:
+        """The inputs that may be new, with names that are free."""
         places = {record.place: name for name, record in self._done.items()}
         for input in inputs:
             if input.place in places:
                 self._check_unchanged(input, places[input.place])
         unknown = [input for input in inputs if input.place not in places]
-        # A moved, copied or unpacked input would be trained on twice. Only those that may be one are read to find out.
+        given = {input.place for input in inputs}
+        self._absent = {each.start: name for name, each in self._alike.items() if each.place not in given}
+        # Those that look like copies are read now, which costs less than finding out when they have been tokenised.
         sizes = Counter([*(record.size for record in self._done.values()), *(input.size for input in unknown)])
         names = Counter([*self._done, *(input.name for input in unknown)])
-        known = {each.content: each.input for each in self._done.values() if each.text_key in (self._key, None)}
-        new, copies, taken = [], [], {name.casefold() for name in self._done}
+        new, taken = [], {name.casefold() for name in self._done}
         for input in unknown:
-            if sizes[input.size] > 1 or names[input.name] > 1:
-                content, start = digests_of(input, self._key)
-                if content in known:
-                    copies.append((input, known[content]))
-                    continue
-                if input.name in self._done and self._done[input.name].start == start:  # Moved, and changed too.
-                    raise self._changed(input, input.name)
-                known[content] = input.label
+            try:
+                if sizes[input.size] > 1 or names[input.name] > 1:
+                    self.check_new(input, digests_of(input, self._key))
+            except CopyError as copy:
+                say(str(copy))
+                continue
             new.append(input._replace(name=self._free_name(input, taken)))
             taken.add(new[-1].name.casefold())
-        return new, copies
+        return new
+
+    def check_new(self, input: Input, digests: Digests) -> None:
+        """Raises CopyError for a copy, and SamplerConfigError for an input that was moved and changed too."""
+        place, label = self._originals.setdefault(digests.content, (input.place, input.label))
+        if place != input.place:
+            raise CopyError(f"Passing over {input.label}, which holds the same as {label}.")
+        if name := self._absent.get(digests.start):
+            raise SamplerConfigError(
+                f"{input.label} begins as {self._done[name].input} did, so it seems to have changed since "
+                f"{self.folder / name}.bin was made from it.\nPut only new documents in a new file. If it is other "
+                "text, give both inputs in one command, or another --output."
+            )
 
     def record(self, input: Input, digests: Digests) -> None:
         key = None if input.kind == "text" else self._key
         record = Record(input.label, input.place, input.size, input.version, *digests, key, self._eod)
         _write(self._records / f"{input.name}.json", json.dumps(record._asdict()))
+
+    def sizes(self) -> list[int]:
+        """The bytes of tokens in each pair."""
+        return [(self.folder / f"{name}.bin").stat().st_size for name in self._names()]
+
+    def _names(self) -> list[str]:
+        names = (str(file.relative_to(self._records))[:-5] for file in self._records.rglob("*.json") if file.is_file())
+        return list(filter(self._has, names))
 
     def _check_unchanged(self, input: Input, name: str) -> None:
         record, pair = self._done[name], self.folder / name
@@ -95,15 +121,11 @@ class Output:
         if input.version and (input.size, input.version) == (record.size, record.version):
             return
         if (digests := digests_of(input, self._key)).content != record.content:
-            raise self._changed(input, name)
+            raise SamplerConfigError(
+                f"{input.label} has changed since {pair}.bin was made from it.\nRestore it, and put new documents in a "
+                f"new file. If no run has trained on it, you can delete {pair}.bin and {pair}.idx to make them again."
+            )
         self.record(input._replace(name=name), digests)  # Only its date is new. Next time it needn't be read.
-
-    def _changed(self, input: Input, name: str) -> SamplerConfigError:
-        pair = self.folder / name
-        return SamplerConfigError(
-            f"{input.label} has changed since {pair}.bin was made from it.\nRestore it, and put new documents in a new "
-            f"file. If no run has trained on it, you can delete {pair}.bin and {pair}.idx to make them again."
-        )
 
     def _free_name(self, input: Input, taken: set[str]) -> str:
         above = Path(input.label).absolute().parts[1 : -1 - input.name.count("/")]
@@ -132,9 +154,12 @@ class Output:
 
 
 def _write(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.with_suffix(".partial").open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(file.name, path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.with_suffix(".partial").open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(file.name, path)
+    except OSError as error:
+        raise SamplerConfigError(f"Can't write {path}: {error.strerror}.") from None

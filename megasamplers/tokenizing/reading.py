@@ -33,7 +33,7 @@ class Chunk(NamedTuple):
 
 
 class Digests(NamedTuple):
-    """Of an input's content, however that was compressed, and of its first document."""
+    """Of an input's content, however that was compressed, and of how it begins."""
 
     content: str
     start: str
@@ -44,17 +44,15 @@ class Reader:
 
     def __init__(self, input: Input, key: str) -> None:
         self._input, self._key = input, key
-        self._content, self._start = hashlib.sha256(), ""
+        self._content, self._start = hashlib.sha256(), b""
 
     @property
     def digests(self) -> Digests:
-        return Digests(self._content.hexdigest(), self._start)
+        return Digests(self._content.hexdigest(), hashlib.sha256(self._start).hexdigest())
 
     def _note(self, data: bytes) -> None:
         self._content.update(data)
-        if not self._start:
-            first = data.partition(b"\n")[0] if self._input.kind == "json" else data
-            self._start = hashlib.sha256(first[:_START_BYTES]).hexdigest()
+        self._start += data[: _START_BYTES - len(self._start)]
 
     def __iter__(self) -> Iterator[Chunk]:
         with failures_of(self._input.path):

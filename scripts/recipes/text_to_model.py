@@ -24,7 +24,7 @@ import torch.distributed as dist
 import yaml
 from torch import nn
 
-from megasamplers import build_dataloader
+from megasamplers import SamplerConfigError, build_dataloader
 
 VOCABULARY = 50_257  # GPT-2's.
 STEPS, CHECKPOINT_EVERY, WIDTH = 30, 5, 16
@@ -113,8 +113,10 @@ def launch(options):
     """Does what torchrun would. When one rank dies, the job is over."""
     config = yaml.safe_load(options.config.read_text())
     config["data_path"] = options.data or config["data_path"]
-    # So that bad input fails once, and not on each rank.
-    build_dataloader(None, config, data_parallel_rank=0, data_parallel_size=options.ranks)
+    try:  # So that bad input fails once, and not on each rank.
+        build_dataloader(None, config, data_parallel_rank=0, data_parallel_size=options.ranks)
+    except SamplerConfigError as error:
+        sys.exit(str(error))
     torch.optim.AdamW([torch.zeros(1)])  # Its imports are slow, and forked ranks inherit them.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     with tempfile.TemporaryDirectory() as folder:
@@ -128,7 +130,8 @@ def launch(options):
             sys.exit("Rank 0 was killed by SIGKILL")
         while not job.join():
             pass
-    print(f"Finished step {options.steps}")
+    losses = torch.load(options.checkpoint, weights_only=True)["losses"]
+    print(f"Finished step {len(losses)}. The loss went from {losses[0]:.0f} to {losses[-1]:.0f}")
 
 
 if __name__ == "__main__":

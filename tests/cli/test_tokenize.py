@@ -6,6 +6,7 @@ import http.server
 import json
 import lzma
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -161,7 +162,7 @@ def test_a_second_run_does_only_what_is_new_and_refuses_changes(run):
     assert "moved/b.jsonl, which holds the same as text/b.jsonl" in run("moved")
 
     put("moved/a.jsonl", data + lines(["More."]))
-    assert "moved/a.jsonl has changed" in run("moved", code=2)
+    assert "moved/a.jsonl begins as text/a.jsonl did" in run("moved", code=2)
     put("text/a.jsonl", data.replace(b"Page 200", b"Page 002"))
     assert "text/a.jsonl has changed" in run("text", code=2)
     put("second.json", tokenizer(280).to_str().encode())
@@ -176,6 +177,36 @@ def test_a_second_run_does_only_what_is_new_and_refuses_changes(run):
     assert pairs()["a"][200] == ids([texts("a", 400)[200].replace("200", "002")])[0]
     shutil.rmtree("out/.tokenize")
     assert "has no record of it" in run("text", code=2)
+
+
+def test_an_input_is_known_under_another_name_and_size_but_not_by_its_first_document(run):
+    put("a.jsonl", data := lines(["", *texts("a", 400)]))
+    run("a.jsonl")
+    put("packed.jsonl.gz", gzip.compress(data))
+    put("other/a.jsonl", lines(["", *texts("b")]))
+    assert "packed.jsonl.gz, which holds the same as a.jsonl" in run("packed.jsonl.gz", "other")
+    put("grown.jsonl", data + lines(["More."]))
+    assert "grown.jsonl begins as a.jsonl did" in run("grown.jsonl", code=2)
+    assert sorted(pairs()) == ["a", "other/a"]
+    assert "Wrote out/grown" in run("a.jsonl", "grown.jsonl")
+
+
+def test_many_short_files_are_told_of_with_the_remedy_that_training_names(run):
+    for number in range(11):
+        put(f"text/{number}.txt", texts(number)[0].encode())
+    assert "Many short files" not in run("text/?.txt")
+    assert re.search(r"11 pairs.* leave out 100% .*\n.*Many short files", run("text"))
+    put("text/long.jsonl", lines(texts("long", 300)))
+    run("text")
+    with pytest.raises(ms.SamplerConfigError, match="Many short files"):
+        ms.build_dataloader(None, {"name": "corpus", "data_path": "out", "seq_length": 2048, "micro_batch_size": 1})
+
+
+def test_a_record_that_cant_be_written_leaves_no_pair(run):
+    put("a.txt", b"x")
+    put("out/.tokenize/pairs", b"")
+    assert "Can't write out/.tokenize/pairs/a.json" in run("a.txt", code=2)
+    assert os.listdir("out") == [".tokenize"]
 
 
 GOOD = lines(texts("good"))
@@ -261,6 +292,13 @@ def test_tokenizers_takes_over_if_gigatoken_goes_wrong_inside_a_file(run, monkey
         put(f"text/{name}.jsonl", lines(documents))
     assert "gigatoken differs from tokenizers on text/b.jsonl" in run("text")
     assert pairs() == {name: ids(documents) for name, documents in files.items()}
+
+
+def test_letters_that_only_one_library_knows_get_the_ids_of_tokenizers():
+    gpt2 = Tokenizer.from_pretrained("openai-community/gpt2")
+    documents = [*texts("a", 2000), "a\U00011dc5's", "caf\u00e9", "It\u088f's"]  # Two are new in Unicode 17.
+    made = encoding.Encoder(gpt2, 0).encode(documents, fast=True)
+    assert made.tokens.tolist() == [token for row in ids(documents, gpt2) for token in row]
 
 
 def test_the_commands_in_help(run, ask):

@@ -106,7 +106,7 @@ def test_the_readmes_three_commands_take_text_to_a_model(tmp_path):
     ]
     assert [one.returncode for one in ran] == [0, 1, 0], [one.stderr for one in ran]
     assert "killed by SIGKILL" in ran[1].stderr
-    assert ran[2].stdout == "Training from step 11 with --ranks 1\nFinished step 30\n"
+    assert re.fullmatch(r"Training from step 11 with --ranks 1\nFinished step 30.* from 11 to \d\n", ran[2].stdout)
 
 
 def test_the_readmes_model_is_part_of_the_one_that_is_killed_and_resumed():
