@@ -242,3 +242,9 @@ def test_sampler_trainer_mixin(tmp_path):
 
     in_fork(tmp_path, main)
     assert (tmp_path / "checkpoint-2/sampler_state.json").exists()
+
+
+def test_the_tests_that_check_install_names_exist():  # That script is too slow for CI.
+    paths = re.findall(r"(?<=\s)tests/[\w{},/*.]+", (ROOT / "scripts/check-install").read_text())
+    assert paths
+    subprocess.run(["bash", "-c", f"ls -d {' '.join(paths)}"], cwd=ROOT, check=True)
