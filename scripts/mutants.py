@@ -131,8 +131,8 @@ MUTANTS = {
     ),
     "a source keeps its first epoch's rows": Mutant(
         "corpus/order.py",
-        "counts // self.account.standing.rows[shards]",
-        "counts * 0",
+        "cuts.standing.epochs(shards, counts)[0]",
+        "0",
         "corpus/test_corpus.py (any_restarts and 0-chunk)",
     ),
     "a moved source passes for a new one": Mutant(
@@ -143,15 +143,27 @@ MUTANTS = {
     ),
     "an edit forgets what each shard has left": Mutant(
         "corpus/standing.py",
-        "_Dealer(shards, self.left[shards], self.rows[shards])",
-        "_Dealer(shards, self.rows[shards], self.rows[shards])",
+        "Dealer(shards, self.left[shards], self.rows[shards])",
+        "Dealer(shards, self.rows[shards], self.rows[shards])",
         "corpus/test_shards.py arrives_late",
     ),
     "an edit gives an epoch other lanes": Mutant(
         "corpus/standing.py",
-        "np.where(begun, self.lane[shards], self._next_lane[shards])",
+        "np.where(counts < self._lane_until[shards], self.lane[shards], self._next_lane[shards])",
         "self._next_lane[shards]",
         "corpus/test_shards.py keeps_its_lanes",
+    ),
+    "a lane's tail begins with a row that it has given": Mutant(
+        "corpus/lanes.py", " + (tails < self.passed)", "", "corpus/test_lengths.py long_tails"
+    ),
+    "a second change of length forgets the first": Mutant(
+        "corpus/standing.py", "cuts[shard] * kept + ", "", "corpus/test_frozen_shards.py cut_anew"
+    ),
+    "tokens are counted at today's length": Mutant(
+        "corpus/clock.py",
+        "return Clock(earlier if",
+        "return Clock(((0, length),) if length else earlier if",
+        "corpus/test_lengths.py true_tokens",
     ),
     "what was read ahead outlives a reweight": Mutant(
         "loading/loader.py", "if wanted.still_wanted(fetched):", "if True:", "corpus/test_corpus.py inside_a_loop"

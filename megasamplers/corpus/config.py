@@ -12,9 +12,10 @@ import numpy as np
 from megasamplers._values import choice, flag, number, optional_whole, shown, whole
 from megasamplers.corpus.caps import Caps
 from megasamplers.corpus.edits import MixSettings, by_size
+from megasamplers.corpus.held_out import HeldOutSampler
 from megasamplers.corpus.longer_rows import CHOICES
 from megasamplers.corpus.records import Source
-from megasamplers.corpus.sampler import CorpusSampler, HeldOutSampler
+from megasamplers.corpus.sampler import CorpusSampler
 from megasamplers.corpus.weights import names_in_stages, stages_in
 from megasamplers.errors import SamplerConfigError
 from megasamplers.sampling.schedule import as_schedule, checked_size, tokens_in

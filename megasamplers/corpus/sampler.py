@@ -1,110 +1,34 @@
-"""The samplers behind the config name `corpus`."""
+"""The training sampler behind the config name `corpus`."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import islice
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from megasamplers._values import MAX_SAMPLES, all_or_nothing, differences, shown, whole
-from megasamplers.corpus.edits import Course, MixSettings, follows_sizes, reweighted
-from megasamplers.corpus.lanes import MEGATRON, SHUFFLED
+from megasamplers._values import MAX_SAMPLES, all_or_nothing, differences, whole
+from megasamplers.corpus.edits import MixSettings, follows_sizes, reweighted
+from megasamplers.corpus.mixed import Mixed, has_passed, mix_in
 from megasamplers.corpus.order import CorpusOrder
-from megasamplers.corpus.records import Shard, Stream, label_of
+from megasamplers.corpus.recipes import check_documents, in_other_streams, with_costs, with_recipes
+from megasamplers.corpus.records import label_of
 from megasamplers.corpus.sharing import agree
 from megasamplers.corpus.summary import Progress, describe_edit, progress
 from megasamplers.corpus.takeover import tables_for
-from megasamplers.datasets.identity import Fingerprint
 from megasamplers.datasets.views import Views
 from megasamplers.errors import SamplerConfigError, StateMismatchError
-from megasamplers.orders import Order, ShuffledOrder
-from megasamplers.orders.base import as_skipping, mismatch
+from megasamplers.orders.base import as_skipping
 from megasamplers.sampling import dealer
-from megasamplers.sampling.costs import RowSizes
 from megasamplers.sampling.plan import Pass, Plan
 from megasamplers.sampling.protocols import Identity
 from megasamplers.sampling.sampler import logger
-from megasamplers.sampling.samplers import EvaluationSampler, PretrainingSampler
-from megasamplers.sampling.schedule import BatchSchedule
-from megasamplers.sampling.settings import Ordering, Settings, Situation
-from megasamplers.sampling.state import read_count
+from megasamplers.sampling.samplers import PretrainingSampler
 
 if TYPE_CHECKING:
     from megasamplers.corpus.dataset import Corpus
-
-
-_RECIPES = 4096  # About the most rows to work out at once.
-_GUESS = (
-    "which can't show whether its sources or weights were edited. If they ever were, tokens will be repeated and "
-    "missed, unless state is loaded next."
-)
-_NEEDS_STATE = (
-    "alone can't resume a corpus of shards: files may have come or gone under the same config, and then tokens would "
-    "be repeated and missed.\nLoad the loader's state. If neither the shards nor the weights have changed since the "
-    "run began, set unedited=true."
-)
-
-
-@dataclass(frozen=True, eq=False)
-class Mixed(Ordering):
-    """A corpus's order is built on the saved one."""
-
-    mix: MixSettings
-    fresh: CorpusOrder  # What the config gives by itself.
-    unedited: bool  # The user's word that a bare count will do.
-    lists_folders: bool
-    reweights: tuple[tuple[int, np.ndarray], ...] = ()  # By step, from before a trainer loads its checkpoint.
-
-    @property
-    def total_samples(self) -> int:
-        return self.fresh.total_samples
-
-    def adjusted(self, settings: Settings, ranks: int, count: int, past: Plan | None) -> Settings:
-        """A batch schedule's thresholds count the tokens that earlier lengths really had."""
-        saved, in_tokens = past and as_skipping(past.order).order, getattr(settings.step_size, "in_tokens", None)
-        if not (isinstance(saved, CorpusOrder) and in_tokens and in_tokens[0] == self.mix.row_length):
-            return settings
-        clock = saved.clock.continued(count, self.mix.row_length)
-        return replace(settings, step_size=BatchSchedule({clock.floor(n): size for n, size in in_tokens[1]}.items()))
-
-    def order(self, at: Situation) -> Order:
-        cut, order = as_skipping(at.settings.skips.cut(self.fresh, at.steps, None)), self.fresh
-        course = Course(
-            at.steps, at.count, cut.reached, cut.ranges, as_skipping(at.past.order).ranges if at.past else ()
-        )
-        if at.past:
-            saved = as_skipping(at.past.order)
-            if not isinstance(saved.order, CorpusOrder):
-                raise mismatch("the kind of order", saved.order.kind, CorpusOrder.kind)
-            order = self.mix.order(saved.order, saved.reached(at.count), course)
-        elif (cut.ranges and self.mix.caps) or self.mix.stages_follow_steps:
-            order = self.mix.order(course=course)
-        for step, weights in self.reweights:
-            before, order = order, reweighted(order, 0, course.before_step(step), step, weights)
-            if at.past and step <= at.steps.count(at.count) and order != before:
-                raise StateMismatchError(_has_passed(step, at.steps.count(at.count) + 1))
-        return order
-
-    def finished(self, plan: Plan, at: Situation) -> Plan:
-        known = len(_mix_in(at.past).account.shards) if at.past and at.count else 0
-        guess = _GUESS if at.count and not (at.past or self.unedited or self.lists_folders) else ""
-        plan = replace(plan, needs_state=_NEEDS_STATE if self.lists_folders and not self.unedited else "")
-        return replace(self.with_limits(plan), refusal=_copies_in(_mix_in(plan), known), guess=guess)
-
-    def with_limits(self, plan: Plan, since: int = 0) -> Plan:
-        order, caps, cut = _mix_in(plan), self.mix.caps, as_skipping(plan.order)
-        passed = [(MAX_SAMPLES, "")] if caps else []  # An amended mix may pass a cap that this one doesn't.
-        mix = order.history.covering(since)
-        for source, turns in enumerate(caps.spread(order.account).rows.tolist()) if caps else ():
-            if turns < MAX_SAMPLES and (position := mix.position_of(source, int(turns))) is not None:
-                message = f"The run has now gone through {order.sources[source]} more often than max_epochs allows."
-                passed.append((cut.after_cuts(position), message))
-        return replace(plan, warnings=tuple(sorted(passed)), has_epochs=not order.sources_changed)
 
 
 class CorpusSampler(PretrainingSampler):
@@ -123,12 +47,12 @@ class CorpusSampler(PretrainingSampler):
     @property
     def consumed_tokens(self) -> int:
         """See `ResumableLoader.consumed_tokens`."""
-        return _mix_in(self._planned().plan).clock.tokens(self.consumed_samples)
+        return mix_in(self._planned().plan).clock.tokens(self.consumed_samples)
 
     def progress(self) -> dict[str, Progress]:
         """See `ResumableLoader.progress`."""
         cut = as_skipping(self._planned().plan.order)
-        return progress(_mix_in(self._cursor.plan), cut.reached(self.consumed_samples), cut.ranges)
+        return progress(mix_in(self._cursor.plan), cut.reached(self.consumed_samples), cut.ranges)
 
     @property
     def _mixed(self) -> Mixed:
@@ -145,14 +69,14 @@ class CorpusSampler(PretrainingSampler):
         step = next_step if at_step is None else whole("at_step", at_step, 1)
         position = whole(f"consumed_samples at at_step={step}", plan.steps.after(step - 1))
         now = cut.reached(cursor.step_start)
-        order = reweighted(_mix_in(plan), now, cut.reached(position), step, new)
+        order = reweighted(mix_in(plan), now, cut.reached(position), step, new)
         if step >= next_step:
             amended = replace(plan, order=order.skipping(cut.ranges), has_past=True)
             if self._has_new_skips:  # Those are for rows that the run has had, under the saved weights.
                 as_skipping(amended.order).continuing(plan.order, position)
             cursor.amend(self._mixed.with_limits(amended, now), position)
         elif order != cut.order:  # A script that is run again from a later checkpoint asks for what has happened.
-            raise SamplerConfigError(_has_passed(step, next_step))
+            raise SamplerConfigError(has_passed(step, next_step))
         if at_step and not cursor.handed_out:
             self._remix(reweights=(*self._mixed.reweights, (step, new)))
 
@@ -168,7 +92,7 @@ class CorpusSampler(PretrainingSampler):
             if isinstance(saved, CorpusOrder) and self.corpus.use_rows_as_saved(saved.account.shards):
                 self._remix(mix=(mix := self._mix_of(self.corpus)), fresh=mix.order())
             super()._load(count, past)
-            self._check_documents()
+            check_documents(self._cursor.plan, self._cursor.step_start, self.corpus.shards)
         self._cursor.dataset_version = len(self.corpus)
         if past:
             self._cursor.vouched_for = MAX_SAMPLES
@@ -177,8 +101,8 @@ class CorpusSampler(PretrainingSampler):
         )
         if past and not self._ranks.rank:
             plan, reached = self._cursor.plan, as_skipping(past.order).reached(count)
-            by_size = follows_sizes(_mix_in(past), self._mixed.mix, _mix_in(plan), reached)
-            if edits := "; ".join(describe_edit(_mix_in(past), _mix_in(plan), reached, by_size)):
+            by_size = follows_sizes(mix_in(past), self._mixed.mix, mix_in(plan), reached)
+            if edits := "; ".join(describe_edit(mix_in(past), mix_in(plan), reached, by_size)):
                 step = plan.steps.count(count) + 1
                 logger.warning(
                     "The mix has changed. From step %d on: %s. Each source goes on where it was.", step, edits
@@ -194,32 +118,6 @@ class CorpusSampler(PretrainingSampler):
                 return self._load(count, past)
         super()._load_regardless(count, past, reason)
         self._cursor.vouched_for = MAX_SAMPLES
-
-    def _in_other_streams(self) -> dict[int, Stream]:
-        """The shards whose present epoch began with another kind of rows than they are listed with, by their places."""
-        plan = self._cursor.plan
-        order, account = _mix_in(plan), _mix_in(plan).account
-        now, today = account.standing, np.array(account.listed_shards)
-        lanes = account.cuts.first_rows(today, now.given[today])[0]
-        shards = today[(np.minimum(lanes, 1) != np.minimum(now.longest_lane[today], 1)) & (now.rows[today] > 0)]
-        if len(shards):
-            given = order.given(as_skipping(plan.order).reached(self._cursor.step_start))[shards]
-            shards = shards[now.epochs(shards, given)[0] == now.epochs(shards, now.given[shards])[0]]
-        return dict(
-            zip(shards.tolist(), order.indices.streams(account.cuts, shards, now.given[shards], {}), strict=True)
-        )
-
-    def _check_documents(self) -> None:
-        """Rows that were cut from shuffled documents need the file's table of them to the end of their epoch."""
-        known, shards = _mix_in(self._cursor.plan).account.shards, self.corpus.shards
-        numbers = {n: one.shard for n, one in self._in_other_streams().items() if one.lane in (SHUFFLED, MEGATRON)}
-        for (place, number), data in zip(numbers.items(), shards.as_prefixes([*numbers.values()]), strict=True):
-            if (data, shards.records[number].option("split")) != (known[place].data, known[place].option("split")):
-                raise StateMismatchError(
-                    f"The shard {known[place].name} is in the middle of an epoch whose rows can't be cut from it as it "
-                    "is now: it has other documents, or no table of them.\nGoing on would repeat tokens. List the file "
-                    "that the epoch began with."
-                )
 
     def _before_pass(self, this: Pass) -> None:
         if self.corpus.lists_folders and not self._has_compared:
@@ -244,84 +142,17 @@ class CorpusSampler(PretrainingSampler):
     def _indices(self, plan: Plan, this: Pass) -> dealer.Indices:
         self._before_pass(this)
         regrouped = "A shard has moved into a folder, or out of one, in the middle of its epoch"
-        if why := _mix_in(plan).needs_loader or (regrouped if self._in_other_streams() else ""):
+        if why := mix_in(plan).needs_loader or (regrouped if in_other_streams(plan, this.start) else ""):
             raise SamplerConfigError(f"{why}, so a plain DataLoader can't make the rows. Use a ResumableLoader.")
         return self._cursor.following(this, super()._indices)
 
     def _batches(self, plan: Plan, this: Pass) -> Iterator[dealer.Batch]:
         self._before_pass(this)
-        if wanted := {n: one for n, one in self._in_other_streams().items() if one.megatron and n not in self._tables}:
-            self._tables = self._tables | tables_for(_mix_in(plan), self.corpus, wanted)
+        streams = in_other_streams(plan, this.start)
+        if wanted := {shard: one for shard, one in streams.items() if one.megatron and shard not in self._tables}:
+            self._tables = self._tables | tables_for(mix_in(plan), self.corpus, wanted)
         return self._cursor.following(this, self._with_recipes)
 
     def _with_recipes(self, plan: Plan, this: Pass) -> Iterator[dealer.Batch]:
-        """They are worked out for many rows at once, which is fifty times as fast as one by one."""
-        order, most = _mix_in(plan), 1
-        if plan.costs:
-            plan = replace(plan, costs=plan.costs._replace(sizes=partial(self._sizes, order, plan.costs.sizes)))
-        batches = super()._batches(plan, this)
-        while group := list(islice(batches, most)):
-            indices = [index for batch in group for index in batch.indices]
-            if recipes := order.recipes(indices, self._tables):
-                group = [one._replace(recipes={n: recipes[n] for n in one.indices if n in recipes}) for one in group]
-            yield from group
-            most = max(min(most * 16, most * _RECIPES // max(len(indices), 1)), 1)
-
-    def _sizes(self, order: CorpusOrder, sizes: RowSizes, indices: np.ndarray, epochs: np.ndarray) -> np.ndarray:
-        found, own = np.empty((len(indices), 2)), indices < order.indices.first_special
-        if own.any():
-            found[own] = sizes(indices[own], epochs[own])
-        recipes = order.recipes(indices[~own].tolist(), self._tables)
-        for place in np.flatnonzero(~own).tolist():
-            stream, ranges = recipes[int(indices[place])]
-            found[place] = self.corpus.shards.rows_of(stream).size_of(ranges, int(epochs[place]))
-        return found
-
-
-class HeldOutSampler(EvaluationSampler):
-    """The same rows in every pass: as many as there are, in the training's mix, or without weights each one once."""
-
-    def __init__(self, corpus: Corpus, mix: MixSettings, **options: Any) -> None:
-        self.corpus = corpus
-        by_size = np.allclose(mix.stages[0] / mix.stages[0].sum(), np.array(corpus.sizes) / len(corpus), atol=0)
-        self._order = ShuffledOrder(len(corpus), mix.seed) if by_size else mix.order()
-        super().__init__(len(corpus), **options)
-        if corpus.lists_folders:
-            self._cursor.data = Fingerprint(corpus.shards.fingerprint["data"], None)
-
-    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
-        """It starts at 0 whatever was saved, so edited sources can't make it repeat anything."""
-        super().load_state_dict({"consumed_samples": read_count(state)}, strict=False)
-        if (data := self._cursor.data) and state.get("data") not in (None, data.fingerprint) and not self._ranks.rank:
-            logger.warning("The held-out shards have changed, so losses on them can't be compared with earlier ones.")
-
-    def _order_of(self, total_samples: int) -> Order:
-        return self._order
-
-
-def _has_passed(step: int, next_step: int) -> str:
-    return (
-        f"reweight's at_step={step} has passed without those weights: the next step is {next_step}. The past can't "
-        "change.\nLeave at_step out, or give a later one."
-    )
-
-
-def _copies_in(order: CorpusOrder, known: int) -> str:
-    """What is wrong if two shards in use hold the same data, unless both are among the first `known`."""
-    by_data: dict[Any, list[Shard]] = {}
-    account = order.account
-    in_use = np.take(order.history.table.any(axis=0), account.standing.source).tolist()
-    for place in sorted(place for place in account.listed_shards if in_use[place] and account.shards[place].rows):
-        shard = account.shards[place]
-        alike = by_data.setdefault(shard.identity or shard.content, [])
-        if copies := [other for other in alike if place >= known and not other.is_apart_from(shard)]:
-            return (
-                f"The sources {shown(copies[0].name)} and {shown(shard.name)} hold the same data, so it would be "
-                "repeated.\nRemove one, and add its weight to the other's."
-            )
-        alike.append(shard)
-    return ""
-
-
-def _mix_in(plan: Plan) -> CorpusOrder:
-    return cast(CorpusOrder, as_skipping(plan.order).order)
+        batches = super()._batches(with_costs(plan, self.corpus.shards, self._tables), this)
+        return with_recipes(batches, mix_in(plan), self._tables)

@@ -70,8 +70,8 @@ def test_a_bad_choice_is_refused_at_once(value):
 
 def test_long_tails_need_no_choice_and_give_rows_in_one_piece(monkeypatch):
     monkeypatch.setattr(standing, "LANES", 4)
-    before, state = begun(4)
-    after = rows(loader(state, seq_length=4 * L, longer_rows="restart"), 4)
+    before, state = begun(5)
+    after = rows(loader(state, seq_length=4 * L, longer_rows="restart", micro_batch_size=12), 3)
     assert is_each_once(flat(before, after))
     assert in_one_piece(after).mean() > 0.8
 
