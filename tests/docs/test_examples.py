@@ -106,7 +106,7 @@ def test_the_readmes_three_commands_take_text_to_a_model(tmp_path):
     ]
     assert [one.returncode for one in ran] == [0, 1, 0], [one.stderr for one in ran]
     assert "killed by SIGKILL" in ran[1].stderr
-    assert ran[2].stdout == "Training from step 11 with --ranks 1\nFinished step 30\n"
+    assert re.fullmatch(r"Training from step 11 with --ranks 1\nFinished step 30.* from 11 to \d\n", ran[2].stdout)
 
 
 def test_the_readmes_model_is_part_of_the_one_that_is_killed_and_resumed():
@@ -242,3 +242,9 @@ def test_sampler_trainer_mixin(tmp_path):
 
     in_fork(tmp_path, main)
     assert (tmp_path / "checkpoint-2/sampler_state.json").exists()
+
+
+def test_the_tests_that_check_install_names_exist():  # That script is too slow for CI.
+    paths = re.findall(r"(?<=\s)tests/[\w{},/*.]+", (ROOT / "scripts/check-install").read_text())
+    assert paths
+    subprocess.run(["bash", "-c", f"ls -d {' '.join(paths)}"], cwd=ROOT, check=True)
