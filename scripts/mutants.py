@@ -136,28 +136,28 @@ MUTANTS = {
         "corpus/test_corpus.py (any_restarts and 0-chunk)",
     ),
     "a moved source passes for a new one": Mutant(
-        "corpus/matching.py",
+        "corpus/account/matching.py",
         "for needs_name in (True, False):",
         "for needs_name in (True,):",
         "corpus/test_corpus.py (any_restarts and 0-chunk)",
     ),
     "an edit forgets what each shard has left": Mutant(
-        "corpus/standing.py",
+        "corpus/account/standing.py",
         "Dealer(shards, self.left[shards], self.rows[shards])",
         "Dealer(shards, self.rows[shards], self.rows[shards])",
         "corpus/test_shards.py arrives_late",
     ),
     "an edit gives an epoch other lanes": Mutant(
-        "corpus/standing.py",
+        "corpus/account/standing.py",
         "np.where(counts < self._lane_until[shards], self.lane[shards], self._next_lane[shards])",
         "self._next_lane[shards]",
         "corpus/test_shards.py keeps_its_lanes",
     ),
     "a lane's tail begins with a row that it has given": Mutant(
-        "corpus/lanes.py", " + (tails < self.passed)", "", "corpus/test_lengths.py long_tails"
+        "corpus/account/lanes.py", " + (tails < self.passed)", "", "corpus/test_lengths.py long_tails"
     ),
     "a second change of length forgets the first": Mutant(
-        "corpus/standing.py", "cuts[shard] * kept + ", "", "corpus/test_frozen_shards.py cut_anew"
+        "corpus/account/standing.py", "cuts[shard] * kept + ", "", "corpus/test_frozen_shards.py cut_anew"
     ),
     "tokens are counted at today's length": Mutant(
         "corpus/clock.py",

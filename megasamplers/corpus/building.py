@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from megasamplers._values import choice, flag, optional_whole, shown, suggestion, whole
-from megasamplers.corpus.data_path import Entry, in_part, read_entries
 from megasamplers.corpus.listing import Cut, cuts_of, entries_in
+from megasamplers.corpus.lists.data_path import Entry, in_part, read_entries
 from megasamplers.corpus.shards import Shards
 from megasamplers.corpus.sharing import for_each
 from megasamplers.documents.indexed import IndexedDocuments

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megasamplers._values import shown
-from megasamplers.corpus.account import Account
+from megasamplers.corpus.account.account import Account
 from megasamplers.corpus.mixes import normalised
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders.base import digest

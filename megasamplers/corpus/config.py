@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from megasamplers._values import choice, flag, number, optional_whole, shown, whole
+from megasamplers.corpus.account.longer_rows import CHOICES
+from megasamplers.corpus.account.records import Source
 from megasamplers.corpus.caps import Caps
 from megasamplers.corpus.edits import MixSettings, by_size
 from megasamplers.corpus.held_out import HeldOutSampler
-from megasamplers.corpus.longer_rows import CHOICES
-from megasamplers.corpus.records import Source
 from megasamplers.corpus.sampler import CorpusSampler
 from megasamplers.corpus.weights import names_in_stages, stages_in
 from megasamplers.errors import SamplerConfigError
@@ -28,8 +28,8 @@ _HELD_OUT_KEYS = ("global_batch_size", "data_parallel_rank", "data_parallel_size
 
 def corpus_in(values: dict[str, Any], data: Any, row_defaults: Mapping[str, Any]) -> Corpus:
     """Takes the keys that describe rows out of `values`. Hydra gives them all, so a default counts as not given."""
-    from megasamplers.corpus.data_path import part_named
     from megasamplers.corpus.dataset import Corpus
+    from megasamplers.corpus.lists.data_path import part_named
 
     rows = {key: values.pop(key, None) for key in row_defaults}
     rows = {key: value for key, value in rows.items() if value is not None and value != row_defaults[key]}
@@ -85,7 +85,7 @@ class _Keys(NamedTuple):
 def corpus_sampler(
     corpus: Corpus, micro_batch_size: int, seed: int = 0, part: str | None = None, unedited: Any = None, **extras: Any
 ) -> CorpusSampler | HeldOutSampler:
-    from megasamplers.corpus.data_path import part_named
+    from megasamplers.corpus.lists.data_path import part_named
 
     seed, keys = whole("seed", seed, 0, 2**64 - 1), _Keys(*(extras.pop(key, None) for key in _Keys._fields))
     keys = keys._replace(row_length=optional_whole("seq_length", keys.row_length, 1))

@@ -14,10 +14,10 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from megasamplers._values import checked_index, shown, whole
+from megasamplers.corpus.account.lanes import LANE_TOKENS
+from megasamplers.corpus.account.records import Recipe, Shard, Source
 from megasamplers.corpus.building import build, entries_of
-from megasamplers.corpus.data_path import part_named
-from megasamplers.corpus.lanes import LANE_TOKENS
-from megasamplers.corpus.records import Recipe, Shard, Source
+from megasamplers.corpus.lists.data_path import part_named
 from megasamplers.corpus.shards import Shards
 from megasamplers.corpus.weights import Weigher, names_in_stages
 from megasamplers.datasets.identity import check_epochs_are_kept

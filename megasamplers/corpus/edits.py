@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from megasamplers._values import MAX_SAMPLES
-from megasamplers.corpus.account import Account
+from megasamplers.corpus.account.account import Account
+from megasamplers.corpus.account.matching import DataOf, matched
+from megasamplers.corpus.account.records import Source
 from megasamplers.corpus.caps import Caps
 from megasamplers.corpus.clock import Clock
-from megasamplers.corpus.matching import DataOf, matched
 from megasamplers.corpus.mixes import Mixes, Stage, decoded, encoded, normalised
 from megasamplers.corpus.order import CorpusOrder
-from megasamplers.corpus.records import Source
 from megasamplers.errors import StateMismatchError
 from megasamplers.orders.base import mismatch
 from megasamplers.sampling.steps import Steps

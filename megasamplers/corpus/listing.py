@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from megasamplers._files import parse_tree
 from megasamplers._urls import is_url
 from megasamplers._values import listed, shown, suggestion
-from megasamplers.corpus.data_path import Entry
+from megasamplers.corpus.account.records import label_of
 from megasamplers.corpus.exclusions import Exclusions, without
-from megasamplers.corpus.records import label_of
+from megasamplers.corpus.lists.data_path import Entry
 from megasamplers.corpus.sharing import for_each, shared
 from megasamplers.documents import formats, storage
 from megasamplers.documents.indexed import IndexedStore

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from megasamplers._values import MAX_SAMPLES, shown
+from megasamplers.corpus.account.records import Shard
 from megasamplers.corpus.edits import Course, MixSettings, reweighted
 from megasamplers.corpus.order import CorpusOrder
-from megasamplers.corpus.records import Shard
 from megasamplers.errors import StateMismatchError
 from megasamplers.orders import Order
 from megasamplers.orders.base import as_skipping, mismatch

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from megasamplers._values import shown, whole
-from megasamplers.corpus.records import packed, unpacked
+from megasamplers.corpus.account.records import packed, unpacked
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders.mix import Mix
 

@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 
 from megasamplers._values import flag, listed, pairs, shown, whole
-from megasamplers.corpus.account import Account
+from megasamplers.corpus.account.account import Account
+from megasamplers.corpus.account.cuts import Cuts
+from megasamplers.corpus.account.indices import Indices
+from megasamplers.corpus.account.records import Recipe, Shard, Source, packed, unpacked
+from megasamplers.corpus.account.standing import Standing
 from megasamplers.corpus.clock import Clock
-from megasamplers.corpus.cuts import Cuts
-from megasamplers.corpus.indices import Indices
 from megasamplers.corpus.mixes import Mixes, decoded
-from megasamplers.corpus.records import Recipe, Shard, Source, packed, unpacked
-from megasamplers.corpus.standing import Standing
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders.base import Order, mismatch, require_same
 from megasamplers.orders.saved import rebuildable

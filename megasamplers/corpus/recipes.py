@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from megasamplers.corpus.lanes import MEGATRON, SHUFFLED
+from megasamplers.corpus.account.lanes import MEGATRON, SHUFFLED
+from megasamplers.corpus.account.records import Stream
 from megasamplers.corpus.mixed import mix_in
 from megasamplers.corpus.order import CorpusOrder
-from megasamplers.corpus.records import Stream
 from megasamplers.errors import StateMismatchError
 from megasamplers.orders.base import as_skipping
 from megasamplers.sampling import dealer

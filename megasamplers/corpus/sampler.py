@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from megasamplers._values import MAX_SAMPLES, all_or_nothing, differences, whole
+from megasamplers.corpus.account.records import label_of
 from megasamplers.corpus.edits import MixSettings, follows_sizes, reweighted
 from megasamplers.corpus.mixed import Mixed, has_passed, mix_in
 from megasamplers.corpus.order import CorpusOrder
 from megasamplers.corpus.recipes import check_documents, in_other_streams, with_costs, with_recipes
-from megasamplers.corpus.records import label_of
 from megasamplers.corpus.sharing import agree
 from megasamplers.corpus.summary import Progress, describe_edit, progress
 from megasamplers.corpus.takeover import tables_for

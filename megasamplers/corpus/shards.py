@@ -14,7 +14,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from megasamplers._values import checked_index
-from megasamplers.corpus.records import Content, Recipe, Shard, Stream
+from megasamplers.corpus.account.records import Content, Recipe, Shard, Stream
 from megasamplers.corpus.sharing import for_each, shared
 from megasamplers.corpus.streams import rows_of
 from megasamplers.datasets.identity import identity_of

@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from megasamplers.corpus.lanes import MEGATRON, SHUFFLED
-from megasamplers.corpus.records import Stream
+from megasamplers.corpus.account.lanes import MEGATRON, SHUFFLED
+from megasamplers.corpus.account.records import Stream
 from megasamplers.documents.indexed import IndexedStore
 from megasamplers.errors import SamplerConfigError
 from megasamplers.rows.chunked import ChunkedDataset

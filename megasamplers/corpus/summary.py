@@ -8,9 +8,9 @@ from typing import TypedDict
 import numpy as np
 
 from megasamplers._values import shown
-from megasamplers.corpus.lanes import SHUFFLED
+from megasamplers.corpus.account.lanes import SHUFFLED
+from megasamplers.corpus.account.standing import REMOVED, Standing
 from megasamplers.corpus.order import CorpusOrder
-from megasamplers.corpus.standing import REMOVED, Standing
 
 
 class Progress(TypedDict):

@@ -16,12 +16,12 @@ import numpy as np
 
 from megasamplers._urls import is_url
 from megasamplers._values import shown
-from megasamplers.corpus.account import Account
+from megasamplers.corpus.account.account import Account
+from megasamplers.corpus.account.lanes import MEGATRON
+from megasamplers.corpus.account.records import Content, Shard, Source, Stream, Takeover
 from megasamplers.corpus.clock import Clock
-from megasamplers.corpus.lanes import MEGATRON
 from megasamplers.corpus.mixes import Mixes, Stage, encoded, normalised
 from megasamplers.corpus.order import CorpusOrder
-from megasamplers.corpus.records import Content, Shard, Source, Stream, Takeover
 from megasamplers.corpus.sharing import shared
 from megasamplers.corpus.summary import describe_rest
 from megasamplers.documents.indexed import IndexedDocuments

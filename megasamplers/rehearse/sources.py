@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from megasamplers.corpus.account.records import Shard
 from megasamplers.corpus.dataset import Corpus
-from megasamplers.corpus.records import Shard
 from megasamplers.datasets.seeded import fetching
 from megasamplers.documents.store import Piece
 from megasamplers.rehearse import corpus as windows

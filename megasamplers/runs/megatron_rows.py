@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from megasamplers.config.megatron import Record
-from megasamplers.corpus.lanes import MEGATRON
+from megasamplers.corpus.account.lanes import MEGATRON
+from megasamplers.corpus.account.records import Recipe, Stream
 from megasamplers.corpus.order import CorpusOrder
-from megasamplers.corpus.records import Recipe, Stream
 from megasamplers.errors import SamplerConfigError
 from megasamplers.megatron_data.cache import Cache
 from megasamplers.megatron_data.spare import stand_ins

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
+from megasamplers.corpus.account.standing import REMOVED
 from megasamplers.corpus.clock import Clock
 from megasamplers.corpus.order import CorpusOrder
-from megasamplers.corpus.standing import REMOVED
 from megasamplers.corpus.summary import trained
 from megasamplers.orders.base import as_skipping
 from megasamplers.runs.run import Report, Run, pieces, trains_on_a_corpus

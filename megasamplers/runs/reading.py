@@ -18,10 +18,10 @@ from megasamplers.config.launch import RESTART_KEYS, as_launched
 from megasamplers.config.lengths import read_lengths
 from megasamplers.config.overrides import override_value, split_override, with_overrides
 from megasamplers.config.settings import flat_settings
-from megasamplers.corpus.account import Account
+from megasamplers.corpus.account.account import Account
+from megasamplers.corpus.account.indices import Indices
 from megasamplers.corpus.clock import Clock
 from megasamplers.corpus.exclusions import Exclusions
-from megasamplers.corpus.indices import Indices
 from megasamplers.corpus.order import CorpusOrder
 from megasamplers.errors import SamplerConfigError
 from megasamplers.megatron_data.cache import Cache

@@ -8,8 +8,8 @@ from typing import Any, cast
 
 import numpy as np
 
+from megasamplers.corpus.account.records import Recipe
 from megasamplers.corpus.order import CorpusOrder
-from megasamplers.corpus.records import Recipe
 from megasamplers.corpus.sampler import CorpusSampler
 from megasamplers.corpus.summary import describe_edit
 from megasamplers.corpus.takeover import describe_takeover

@@ -10,12 +10,12 @@ from typing import Any, cast
 import numpy as np
 
 from megasamplers._values import number, shown, whole
-from megasamplers.corpus.account import Account
+from megasamplers.corpus.account.account import Account
+from megasamplers.corpus.account.records import Shard, Source
 from megasamplers.corpus.clock import Clock
 from megasamplers.corpus.edits import Course, MixSettings
 from megasamplers.corpus.mixes import Mixes, Stage, decoded
 from megasamplers.corpus.order import CorpusOrder
-from megasamplers.corpus.records import Shard, Source
 from megasamplers.corpus.summary import describe_edit
 from megasamplers.errors import SamplerConfigError, StateMismatchError
 from megasamplers.orders import Order

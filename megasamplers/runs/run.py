@@ -12,10 +12,10 @@ from typing import Any, cast
 import numpy as np
 
 from megasamplers._values import MAX_SAMPLES, shown, suggestion, whole
-from megasamplers.corpus.account import Account
+from megasamplers.corpus.account.account import Account
+from megasamplers.corpus.account.records import Recipe
 from megasamplers.corpus.clock import Clock
 from megasamplers.corpus.order import CorpusOrder
-from megasamplers.corpus.records import Recipe
 from megasamplers.corpus.weights import Weigher
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders import BlendedOrder, Order, SequentialOrder

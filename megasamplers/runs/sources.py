@@ -15,11 +15,11 @@ import numpy as np
 
 from megasamplers._urls import is_url
 from megasamplers._values import differences, shown
-from megasamplers.corpus.account import Account
+from megasamplers.corpus.account.account import Account
+from megasamplers.corpus.account.indices import Indices
+from megasamplers.corpus.account.lanes import MEGATRON, SHUFFLED
+from megasamplers.corpus.account.records import Recipe, Shard, Stream
 from megasamplers.corpus.exclusions import Exclusions
-from megasamplers.corpus.indices import Indices
-from megasamplers.corpus.lanes import MEGATRON, SHUFFLED
-from megasamplers.corpus.records import Recipe, Shard, Stream
 from megasamplers.documents import storage, store
 from megasamplers.documents.shard_file import ShardFile
 from megasamplers.documents.shards import Found, open_shard

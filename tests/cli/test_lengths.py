@@ -27,7 +27,7 @@ def inputs(row):
     ids=["shards", "balanced prefixes", "packed"],
 )
 def test_the_answers_equal_what_loaders_gave_at_every_length(first, lengths, shards, ask, monkeypatch):
-    monkeypatch.setattr("megasamplers.corpus.standing.LANES", 6)
+    monkeypatch.setattr("megasamplers.corpus.account.standing.LANES", 6)
     config = {"longer_rows": "join"} | first | SMALL_STEPS
     loaded, final = train(config, 2, read=with_labels)
     for length in lengths:
@@ -64,7 +64,7 @@ def test_plan_counts_the_tokens_that_each_length_had(ask):
 def test_check_resume_says_what_is_left_and_how_much_of_it_is_in_one_piece(
     lanes, length, must_choose, ask, monkeypatch
 ):
-    monkeypatch.setattr("megasamplers.corpus.standing.LANES", lanes)
+    monkeypatch.setattr("megasamplers.corpus.account.standing.LANES", lanes)
     state, later = train(FIRST, 1)[1], FIRST | {"seq_length": length}
     run = [write("later.json", later), "--state", write("state.json", state)]
     said = ask("check-resume", *run, code=int(bool(must_choose)))["state"]

@@ -97,7 +97,7 @@ def check_answers(ask, run, loaded, shards):
     ids=["split", "balanced"],
 )
 def test_the_answers_equal_what_loaders_gave_while_shards_came_and_went(keys, costs, ask, monkeypatch):
-    monkeypatch.setattr("megasamplers.corpus.standing.LANES", 6)  # So that lanes have several rows.
+    monkeypatch.setattr("megasamplers.corpus.account.standing.LANES", 6)  # So that lanes have several rows.
     loaded, checkpoint = train(FIRST | keys, 2, read=with_labels)
     rest, final = train(LATER | keys, 5, checkpoint, read=with_labels)
     loaded |= rest

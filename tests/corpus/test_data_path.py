@@ -6,7 +6,7 @@ import json
 import pytest
 
 import megasamplers as ms
-from megasamplers.corpus.data_path import Entry, read_entries
+from megasamplers.corpus.lists.data_path import Entry, read_entries
 from tests.support.corpora import documents, write_pair, write_sources
 
 

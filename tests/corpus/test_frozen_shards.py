@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from megasamplers.corpus import standing
+from megasamplers.corpus.account import standing
 from tests.corpus.test_shards import BOTH, SIZE, _two_folders, loader, order_over, rows  # noqa: F401
 from tests.support.shards import APART, write_unique
 

@@ -9,7 +9,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import megasamplers as ms
-from megasamplers.corpus import standing
+from megasamplers.corpus.account import standing
 from tests.corpus.test_shards import BOTH, SIZE, L, _two_folders, begun, is_each_once, loader, rows, shards_in  # noqa: F401
 from tests.support.shards import APART, write_unique
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import megasamplers as ms
-from megasamplers.corpus import standing
+from megasamplers.corpus.account import standing
 from megasamplers.orders.base import as_skipping
 from tests.support.shards import APART, write_unique
 

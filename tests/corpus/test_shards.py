@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import megasamplers as ms
-from megasamplers.corpus import lanes, standing
+from megasamplers.corpus.account import lanes, standing
+from megasamplers.corpus.account.records import Content, Shard, Source
 from megasamplers.corpus.edits import MixSettings
-from megasamplers.corpus.records import Content, Shard, Source
 from tests.support.shards import APART, write_shard, write_unique
 
 L = 16

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from megasamplers.corpus.dealing import Dealer
+from megasamplers.corpus.account.dealing import Dealer
 from tests.support import bridge_script
 from tests.support.megatron_data import SOURCES
 from tests.support.megatron_jobs import DATA, RUN, launch, repeats, until

@@ -11,9 +11,9 @@ from megasamplers._values import whole
 from megasamplers.config import build_sampler
 from megasamplers.config.keys import FILE_KEYS, LOADER_KEYS
 from megasamplers.config.megatron import Job
-from megasamplers.corpus.data_path import read_entries
+from megasamplers.corpus.account.records import label_of
 from megasamplers.corpus.dataset import Corpus
-from megasamplers.corpus.records import label_of
+from megasamplers.corpus.lists.data_path import read_entries
 from megasamplers.datasets.ordered import OrderedDataset
 from megasamplers.errors import SamplerConfigError
 from megasamplers.integrations.megatron.refusals import LAUNCHER_KEYS

@@ -24,8 +24,8 @@ from megasamplers.config.nemo import (
     split_node,
 )
 from megasamplers.config.settings import sampler_node
-from megasamplers.corpus.data_path import NoSuchPartError
 from megasamplers.corpus.dataset import Corpus
+from megasamplers.corpus.lists.data_path import NoSuchPartError
 from megasamplers.datasets.views import parts_of
 from megasamplers.errors import SamplerConfigError
 from megasamplers.loading.loader import ResumableLoader

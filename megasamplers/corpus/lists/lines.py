@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any
 
 from megasamplers._values import number, shown
-from megasamplers.corpus.list_paths import TOKEN_SUFFIXES, is_pair, is_shards, require_source
+from megasamplers.corpus.lists.paths import TOKEN_SUFFIXES, is_pair, is_shards, require_source
 from megasamplers.errors import SamplerConfigError
 
 NUMBER = r"[-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"

@@ -10,8 +10,8 @@ from functools import cached_property
 
 import numpy as np
 
-from megasamplers.corpus.lanes import SHUFFLED, Lanes, Tails, rows_in
-from megasamplers.corpus.standing import Standing
+from megasamplers.corpus.account.lanes import SHUFFLED, Lanes, Tails, rows_in
+from megasamplers.corpus.account.standing import Standing
 from megasamplers.orders.keyed import derive
 
 

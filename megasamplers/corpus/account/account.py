@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from megasamplers._values import shown, whole
-from megasamplers.corpus.cuts import Cuts
-from megasamplers.corpus.lanes import MEGATRON
-from megasamplers.corpus.longer_rows import restarting
-from megasamplers.corpus.records import Content, Shard, Source, Takeover, label_of, packed, unpacked
-from megasamplers.corpus.standing import COUNTS, REMOVED, Edit, Standing
+from megasamplers.corpus.account.cuts import Cuts
+from megasamplers.corpus.account.lanes import MEGATRON
+from megasamplers.corpus.account.longer_rows import restarting
+from megasamplers.corpus.account.records import Content, Shard, Source, Takeover, label_of, packed, unpacked
+from megasamplers.corpus.account.standing import COUNTS, REMOVED, Edit, Standing
 from megasamplers.errors import SamplerConfigError
 from megasamplers.orders.keyed import derive
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from megasamplers._values import shown
-from megasamplers.corpus.cuts import Cuts
-from megasamplers.corpus.records import Source
-from megasamplers.corpus.standing import Standing
+from megasamplers.corpus.account.cuts import Cuts
+from megasamplers.corpus.account.records import Source
+from megasamplers.corpus.account.standing import Standing
 from megasamplers.errors import StateMismatchError
 
 CHOICES = ("raise", "join", "restart")

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from megasamplers.corpus.dealing import Dealer
-from megasamplers.corpus.lanes import LANES, MEGATRON
+from megasamplers.corpus.account.dealing import Dealer
+from megasamplers.corpus.account.lanes import LANES, MEGATRON
 from megasamplers.orders.base import groups
 
 REMOVED = -1

@@ -12,8 +12,8 @@ import numpy as np
 
 from megasamplers._urls import is_url
 from megasamplers._values import differences, shown
-from megasamplers.corpus.account import Account
-from megasamplers.corpus.records import Shard, Source
+from megasamplers.corpus.account.account import Account
+from megasamplers.corpus.account.records import Shard, Source
 from megasamplers.errors import StateMismatchError
 
 _OF_THE_LENGTH: tuple[str, ...] = ("seq_length", "max_length", "histogram", "joined")  # Options that change with it.

@@ -11,8 +11,8 @@ import numpy as np
 
 from megasamplers._files import parse_tree, read_text
 from megasamplers._values import MAX_BYTES, choice, listed, shown
-from megasamplers.corpus.list_lines import MOST_WORDS, Word, check_length, is_number, weight, words_in_lines
-from megasamplers.corpus.list_paths import is_list, is_pair, is_shards, require_source, source_named
+from megasamplers.corpus.lists.lines import MOST_WORDS, Word, check_length, is_number, weight, words_in_lines
+from megasamplers.corpus.lists.paths import is_list, is_pair, is_shards, require_source, source_named
 from megasamplers.errors import SamplerConfigError
 from megasamplers.megatron_data.split import PARTS, split_ranges
 from megasamplers.remote.access import survey

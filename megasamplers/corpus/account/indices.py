@@ -12,11 +12,11 @@ from functools import cached_property
 
 import numpy as np
 
-from megasamplers.corpus.account import Account
-from megasamplers.corpus.cuts import Cuts
-from megasamplers.corpus.lanes import MEGATRON, SHUFFLED
-from megasamplers.corpus.records import Recipe, Stream
-from megasamplers.corpus.standing import REMOVED
+from megasamplers.corpus.account.account import Account
+from megasamplers.corpus.account.cuts import Cuts
+from megasamplers.corpus.account.lanes import MEGATRON, SHUFFLED
+from megasamplers.corpus.account.records import Recipe, Stream
+from megasamplers.corpus.account.standing import REMOVED
 from megasamplers.megatron_data.tables import Blend
 
 

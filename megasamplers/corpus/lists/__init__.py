@@ -1,0 +1,1 @@
+"""Lists of sources, in the ways that people write `data_path`."""
