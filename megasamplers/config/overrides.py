@@ -16,6 +16,10 @@ from megasamplers.errors import SamplerConfigError
 
 # What YAML reads in another way: functions, escapes, ${...} in a mapping, and words in a list (`no` is a language).
 _HYDRAS_OWN = re.compile(r"\(|\\[ ,]|^\{.*\$\{|^\[.*([^\d\s,.\[\]]|(?<![\d.])0\d)")
+# A colon after a key, and not one in quotes or in a URL's scheme, password or port.
+_COLON = re.compile(
+    r"""(?P<kept>(?<![^\s:,{\[])("[^"]*"|'[^']*')|://([^\s,{}@]*@)?([\w.-]+:\d{2,5}(?![.\d]))?)|:(?=\S)"""
+)
 
 
 def with_overrides(tree: dict[str, Any], overrides: list[str], starts_workers: bool = False) -> dict[str, Any]:
@@ -57,6 +61,19 @@ def split_override(override: str, example: str = "seed=7") -> tuple[str, str]:
 
 
 def override_value(key: str, text: str) -> Any:
+    if "storage_options" not in plain_key(key):
+        return _value(key, text)
+    # A parser's error may quote a secret. Half a mapping means that the shell has made other words of the rest.
+    with contextlib.suppress(SamplerConfigError):
+        if text.endswith("}") or not text.startswith("{"):
+            return _value(key, text)
+    raise SamplerConfigError(
+        f"The value of {key} can't be read.\nQuote it for the shell and for YAML, as in "
+        "\"storage_options={key: 'a', secret: 'b'}\"."
+    )
+
+
+def _value(key: str, text: str) -> Any:
     with contextlib.suppress(SamplerConfigError):
         return whole(key, text, -(2**64), 2**64)  # To YAML and to Hydra, 1e3 is no integer.
     if _HYDRAS_OWN.search(text):
@@ -67,7 +84,7 @@ def override_value(key: str, text: str) -> Any:
             if not (parsed := OverridesParser.create().parse_overrides([f"key={text}"])[0]).is_sweep_override():
                 return parsed.value()
     if text.startswith("{"):  # Hydra's {12:[2,1]} isn't YAML without the space.
-        text = re.sub(r":(?=\S)", ": ", text)
+        text = _COLON.sub(lambda found: found["kept"] or ": ", text)
     elif re.match(r"0\s*:\s+\d", text) or text.count("[") != text.count("]"):
         return text  # A schedule. Or a broken list, for which whatever reads it has a clearer error than YAML's.
     return parse_tree(text, f"The value of {key}")

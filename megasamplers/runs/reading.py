@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 from megasamplers._files import read_text, read_tree
 from megasamplers._values import MAX_BYTES, flag, shown, whole
 from megasamplers.config import build_sampler
+from megasamplers.config.keys import FILE_KEYS
 from megasamplers.config.lengths import read_lengths
-from megasamplers.config.overrides import with_overrides
+from megasamplers.config.overrides import override_value, split_override, with_overrides
 from megasamplers.config.settings import flat_settings
 from megasamplers.corpus.account import Account
 from megasamplers.corpus.clock import Clock
@@ -23,6 +24,7 @@ from megasamplers.corpus.indices import Indices
 from megasamplers.corpus.order import CorpusOrder
 from megasamplers.errors import SamplerConfigError
 from megasamplers.megatron_data.cache import Cache
+from megasamplers.remote.access import Access
 from megasamplers.runs.checkpoint import MAX_PICKLE, is_checkpoint, read_checkpoint, states_in
 from megasamplers.runs.folders import is_distributed, read_folder
 from megasamplers.runs.megatron import MegatronCheckpoint
@@ -47,6 +49,8 @@ def read_run(inputs: list[str], state_file: str | None, key: str | None, before_
     """`before_restart`, saved state that a corpus is to load is the run, and the settings are only for `build`."""
     files = [item for item in inputs if "=" not in item or os.path.exists(item) or item.endswith((".ckpt", ".pt"))]
     overrides = [item for item in inputs if item not in files]
+    for item in (item for item in overrides if "storage_options" in item):
+        override_value(*split_override(item))  # If the shell has split it, a later error would quote the rest.
     if len(files) > 1:
         raise SamplerConfigError(f"Give one file, and overrides as KEY=VALUE. These are neither: {shown(files[1:])}.")
     if not inputs and not state_file:
@@ -61,6 +65,8 @@ def read_run(inputs: list[str], state_file: str | None, key: str | None, before_
 
     settings = with_overrides(tree, overrides)
     has_config = bool(state is None or tree or "name" in settings or "dataloader_type" in settings)
+    access = Access(settings.get("storage_options") if has_config else settings.pop("storage_options", None))
+    access.taking_secrets([settings.get(key) for key in FILE_KEYS])  # For shards that are no longer listed.
     for_costs = {} if has_config else {key: settings.pop(key) for key in _COST_KEYS if key in settings}
     saved, take_over = None if state is None else read_plan(state), None
     if megatron and saved and (keys := flat_settings(settings, {})).get("name") == "corpus":
@@ -85,7 +91,7 @@ def read_run(inputs: list[str], state_file: str | None, key: str | None, before_
     account = order.account if order else Account.empty(0) if corpus is None else Account.of(0, corpus.listing)
     folder, exclusions = megatron.record.folder if megatron else "", Exclusions(config.get("exclude"))
     cache = Cache([megatron.cache if megatron else "", account.takeover.cache if account.takeover else ""])
-    setting = Setting(Indices(account), plan.epoch_end == "full", folder, resets, exclusions, cache)
+    setting = Setting(Indices(account), plan.epoch_end == "full", folder, resets, exclusions, cache, access)
     shards, saved_core = shards_of(account, corpus, setting), core_of(saved.order) if saved else None
     run = Run(plan, count, build, megatron, account, shards, setting, saved_core, None, has_config, take_over)
     return replace(run, plan=replace(plan, costs=_costs(run, for_costs)), train_samples=_length(config, run.clock))

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from megasamplers._urls import is_url
 from megasamplers._values import differences, shown
 from megasamplers.corpus.account import Account
 from megasamplers.corpus.exclusions import Exclusions
@@ -25,6 +26,8 @@ from megasamplers.documents.shards import Found, open_shard
 from megasamplers.errors import SamplerConfigError
 from megasamplers.megatron_data.cache import Cache
 from megasamplers.megatron_data.tables import Source, digest
+from megasamplers.remote.access import Access, surveying
+from megasamplers.remote.patience import OutageError, RefusedError
 
 if TYPE_CHECKING:  # These import torch, which most answers don't need.
     from megasamplers.corpus.dataset import Corpus
@@ -63,6 +66,7 @@ class Setting(NamedTuple):
     resets_attention: bool  # It sets what a row costs, but moves no token, so state doesn't hold it.
     exclusions: Exclusions
     cache: Cache  # Of Megatron's tables.
+    access: Access
 
 
 @dataclass(eq=False)
@@ -92,16 +96,24 @@ class ShardStandIn:
     def file(self) -> ShardFile:
         if self.configured is not None:
             return self.configured.file if self.is_contiguous else self.configured.extent[0].file
+        try:
+            with surveying(self.setting.access):
+                return self._opened()
+        except RefusedError as error:
+            raise NoFilesError(str(error)) from None
+
+    def _opened(self) -> ShardFile:
         name, content = shown(self.saved.name), self.saved.content
         if self.saved.option("packing") not in ("chunk", "best_fit"):
             raise NoFilesError(f"The source {name} was a dataset of the program's own, so its documents are unknown.")
         path = _absolute(located(self.path, self.setting.folder))
-        if not (is_pair := os.path.isfile(f"{path}.idx")) and not (content and os.path.isfile(path)):
+        is_pair = storage.size_of(f"{path}.idx") is not None
+        if (size := 0 if is_pair else storage.size_of(path) if content else None) is None:
             what = f"The source {name} has no .idx" if self.saved.name == self.source else f"The shard {name} has no"
             raise NoFilesError(f"{what} file at {shown(path)}.\n{_REMEDY}")
         found, problem = Found(self.path, path + ".bin" * is_pair), "they hold other tokens"
         # State doesn't hold a dtype. It matters only for a bare array, whose size gives the width.
-        width = os.path.getsize(path) // max(content.tokens, 1) if content and not is_pair else 0
+        width = size // max(content.tokens, 1) if content else 0
         for dtype in (f"uint{8 * width}", f"int{8 * width}") if width in (1, 2, 4, 8) else (None,):
             try:
                 file = open_shard(found, dtype)
@@ -131,6 +143,8 @@ class ShardStandIn:
         if key not in self._rows:
             try:
                 self._rows[key] = make()
+            except OutageError:  # Or each shard would wait as long.
+                raise
             except NoFilesError as error:
                 self._rows[key] = str(error)
             except SamplerConfigError as error:
@@ -275,6 +289,8 @@ def shards_of(account: Account, corpus: Corpus | None, setting: Setting) -> list
 
 def located(name: str, folder: str) -> str:
     """A relative path counts from the job's working directory, if that is known and still has the files."""
+    if is_url(name):
+        return name
     there = os.path.join(folder, name)
     return there if any(os.path.isfile(_absolute(there) + suffix) for suffix in (".idx", "")) else name
 
