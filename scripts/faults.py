@@ -1,9 +1,9 @@
 #!/usr/bin/env python
 """Kills a training run at random moments, resumes it on a random layout each time, and checks what it loaded.
 
-With --sampler=corpus the data is packed and blended, and restarts also edit the mix and skip steps.
+With --sampler=corpus there is no model, and restarts also edit shards, lengths and weights, and skip steps.
 The seed fixes the layouts and the plan for each kill. Where in a step a kill lands is up to the machine.
-Exit status: 0 if no sample was repeated or missed and the run agrees with an unbroken one, else 1.
+Exit status: 0 if nothing was repeated or missed, else 1.
 """
 
 from __future__ import annotations
@@ -71,9 +71,10 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--sampler", default="random", choices=("random", "vision", "shuffled", "corpus"))
     parser.add_argument("--bare-count", action="store_true", help="resume from consumed_samples alone, to see it fail")
+    parser.add_argument("--jobs", type=int, default=2, help="runs of a corpus at once (default: 2)")
     options = parser.parse_args()
-    if options.kills < 1:
-        parser.error(f"--kills={options.kills} is too small. It must be at least 1.")
+    if min(options.kills, options.jobs) < 1:
+        parser.error("--kills and --jobs must be at least 1.")
     try:
         with workspace() as (folder, sleep):
             prepare_to_fork(folder)

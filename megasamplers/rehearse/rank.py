@@ -19,10 +19,10 @@ from megasamplers.rehearse.sources import open_dataset
 from megasamplers.rehearse.trainer import train
 
 
-def run_rank(job: Job, folder: Path, checkpoint: Path, rank: int, ranks: int, dataset: Any = None) -> None:
-    """Joins the other ranks, trains, and records each step in `folder`. `dataset` stands in for the job's own."""
+def run_rank(job: Job, folder: Path, checkpoint: Path, rank: int, ranks: int) -> None:
+    """Joins the other ranks, trains, and records each step in `folder`."""
     os.chdir(job.directory)
-    parts = [(part, open_dataset(part.corpus) if dataset is None else dataset) for part in (job.before, job) if part]
+    parts = [(part, open_dataset(part.corpus)) for part in (job.before, job) if part]
 
     def record(dataset: Any, batch: GlobalBatch, loss: float) -> None:
         samples = [

@@ -1,1 +1,6 @@
 """The parts of faults.py."""
+
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[2]))  # For the tests' bucket and ledger.

@@ -1,180 +1,200 @@
-"""Kills on a packed, blended corpus, with edits between them, and a judge that knows nothing about the order.
-
-Every token occurs once in the data, so counting the tokens that reached the model is enough.
-"""
+"""Kills on a corpus of shards, with edits between them. Every token occurs once in the data, and is all that is judged."""
 
 from __future__ import annotations
 
-import math
+import gc
+import multiprocessing
+import os
 import random
+import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from fractions import Fraction
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
+from faulting.loaders import Kill, Loaders, Rows
+from faulting.runs import Layout
+from megasamplers.corpus import standing
+from megasamplers.rehearse.launch import RunFailedError
+from tests.support.bucket import Bucket
+from tests.support.lives import STEP, Life, WrongTokensError
+from tests.support.shards import APART
 
-from faulting.runs import TOLERANCE, Layout, RestartedRun
-from megasamplers.rehearse.job import Job
-from megasamplers.rehearse.records import Step
-from megasamplers.rehearse.report import compare
-from megasamplers.rehearse.sources import MarkedCorpus, write_pair
-
-SEQ_LENGTH, GLOBAL_BATCH = 16, 12
-DOCUMENTS = {"web": 200, "code": 120, "books": 70, "wiki": 40, "tiny": 9}  # The last has fewer rows than a step.
-SPACE = 10**5  # Source n has the tokens from n x SPACE on.
-DRIFT = 3  # Rows by which a source may miss its share. A mix of five rounds three times, each by less than a row.
-
-
-class TokenCorpus(MarkedCorpus):
-    def rows_in(self, micro_batch: Mapping[str, Any]) -> Iterator[Any]:
-        """Ranks record the tokens themselves."""
-        return (row.tolist() for row in micro_batch["tokens"][0].split(micro_batch["length"].tolist()))
+KILLS_IN_A_RUN = 100  # State grows with each edit, and so would the cost of a kill.
+DRIFT = 4  # Rows by which a source may miss its share.
+FAULTS = 0.05  # The share of the bucket's answers that are a 503, a reset or a cut body.
+REPORT = """\
+{kills} kills: {in_write} in a checkpoint write, {ranks} on several ranks, {workers} with workers, {bucket} on the bucket
+shards: {added} added, {removed} removed, {back} brought back, {regrouped} regrouped, {converted} converted
+{lengths} new lengths, {weights} new weights, {skipped} steps skipped
+{tokens} tokens, {packed} of them packed, in {epochs} epochs of a shard"""
 
 
-class Ledger:
-    """A source of N tokens that has given T must have given each of them T / N times, rounded down or up."""
+class Listing(NamedTuple):
+    """What a restart can't change while a skip is still to come."""
 
-    def __init__(self, sizes: Sequence[int]) -> None:
-        self.uses = [np.zeros(size, np.int64) for size in sizes]
-        self.repeated: set[tuple[int, int]] = set()
-        self.lost: set[tuple[int, int]] = set()
-        self.shares: dict[str, Fraction] = {}
-        self.behind: list[Fraction] = []  # The rows that those shares have asked of each source, less those it gave.
-        self.drift = 0.0
+    shards: dict[int, tuple[str | None, str]]  # The source and format of each.
+    weights: dict[str, int]
+    length: int
+    as_prefixes: bool
 
-    def enter(self, rows: Sequence[Sequence[int]], weights: Mapping[str, int]) -> None:
-        sources, tokens = np.divmod(np.concatenate(rows), SPACE)
-        given = Counter(row[0] // SPACE for row in rows)
-        if (shares := _shares(weights)) != self.shares:
-            self.shares, self.behind = shares, [Fraction()] * len(DOCUMENTS)
-        for source, (name, uses) in enumerate(zip(DOCUMENTS, self.uses, strict=True)):
-            np.add.at(uses, tokens[sources == source], 1)
-            epochs, rest = divmod(int(uses.sum()), len(uses))
-            self.repeated |= {(source, token) for token in np.flatnonzero(uses > epochs + bool(rest))}
-            self.lost |= {(source, token) for token in np.flatnonzero(uses < epochs)}
-            self.behind[source] += GLOBAL_BATCH * shares.get(name, 0) - given[source]
-            if given[source] and name not in shares:
-                self.drift = math.inf
-        self.drift = max(self.drift, *(abs(float(rows)) for rows in self.behind))
+    @classmethod
+    def of(cls, life: Life) -> Listing:
+        shards = {number: (shard.source, shard.format) for number, shard in life.shards.items()}
+        return cls(shards, life.weights, life.length, life.as_prefixes)
+
+    def edits_since(self, before: Listing) -> Counter[str]:
+        edits = Counter(lengths=self.length != before.length, weights=self.weights != before.weights)
+        for number, (source, format) in self.shards.items():
+            if number not in before.shards:
+                edits["added"] += bool(source)
+            elif source != (earlier := before.shards[number])[0]:
+                edits["removed" if not source else "regrouped" if earlier[0] else "back"] += 1
+            else:
+                edits["converted"] += bool(source) and format != earlier[1]
+        return edits
 
 
-@dataclass(frozen=True)
-class Config:
-    """What a user would edit between two launches."""
+class EditedRun:
+    """One run through its launches. The ledger gets only what a checkpoint has made final."""
 
-    weights: dict[str, int]  # In the order of data_path.
-    layout: str = "balanced"
-    skips: tuple[tuple[int, int], ...] = ()
-    skipped: list[Step] = field(default_factory=list)  # What the latest skip holds, until a checkpoint is past it.
+    def __init__(self, number: int, options: Any, bucket: Bucket, sleep: Callable[[float], None]) -> None:
+        self.bucket, self.sleep, self.bare_count = bucket, sleep, options.bare_count
+        self.seed, self.counts = options.seed * 10**6 + number, Counter[str]()
+        self.life = Life(bucket.folder, self.seed, is_packed=number % 5 == 1)
+        self.checkpoint = bucket.folder / f"checkpoint-{number}.pt"
+        self.step, self.saved = 0, Listing.of(self.life)  # Those of the checkpoint.
+        self.ahead: list[Rows] = []  # What killed launches loaded after it, if nothing has been edited since.
+        self.skips: list[tuple[int, int]] = []
+        self.skipped: list[Rows] = []  # The steps of a skip that no checkpoint is past yet.
+        self.behind = Counter[str]()  # The rows that the weights have asked of each source, less those it gave.
+
+    def kill_once(self, number: int) -> None:
+        self.life.random.seed(f"{self.seed} {number}")  # How far the last launch got mustn't move the whole plan.
+        rng, urls = self.life.random, {}
+        kill, layout = Kill.draw(rng, in_write=number % 3 == 0), Layout.draw_mostly_small(rng)
+        if number % 20 == 10:
+            url = self.bucket.s3 if number % 40 == 10 else self.bucket.http
+            urls = dict.fromkeys(rng.sample("abc", rng.randint(1, 3)), url)
+        self._edit(rng)
+        self._launch(kill, layout, rng.randint(1, 3), urls)
+        self.counts.update(kills=1, in_write=bool(kill.stall), bucket=bool(urls))
+        self.counts.update(ranks=layout.ranks > 1, workers=layout.num_workers > 0)
+
+    def _edit(self, rng: random.Random) -> None:
+        if self.skipped:
+            return
+        # Only steps that a killed launch has loaded are skipped, so their tokens are known without asking the order.
+        if rng.random() < 0.3 and self.ahead and self.step and Listing.of(self.life) == self.saved:
+            count, start = rng.randint(1, 2), (self.step + self.counts["skipped"]) * STEP
+            self.skipped, self.ahead = self.ahead[:count], self.ahead[count:]
+            self.skips.append((start, start + len(self.skipped) * STEP))
+            return
+        before = Listing.of(self.life)
+        for _ in range(rng.randrange(4)):
+            self.life.edit()
+        if Listing.of(self.life) != before:
+            self.ahead = []
+
+    def _launch(self, kill: Kill, layout: Layout, checkpoint_every: int, urls: dict[str, str]) -> None:
+        config = self.life.config(urls) | {"skip_samples": self.skips}
+        if self.life.is_packed:
+            config |= {"layout": self.life.random.choice(("balanced", "mixed")), "hidden_size": 8}
+        loaders = Loaders(config, layout, self.checkpoint, checkpoint_every, self.bare_count)
+        steps = loaders.run_until(kill, self.sleep)
+        if final := loaders.saved_step() - self.step:
+            self._commit([*self.skipped, *steps[:final]])
+            self.counts["skipped"] += len(self.skipped)
+            self.step, self.skipped, self.ahead = self.step + final, [], steps[final:]
+
+    def _commit(self, steps: list[Rows]) -> None:
+        life, listing = self.life, Listing.of(self.life)
+        if listing.weights != self.saved.weights or life.as_prefixes:
+            self.behind.clear()
+        self.counts += listing.edits_since(self.saved)
+        self.saved = listing
+        for rows in steps:
+            self.counts["tokens"] += sum(map(len, rows))
+            if life.is_packed:
+                self.counts["packed"] += sum(map(len, rows))
+                life.take_in_any_order(rows)
+                continue
+            for row in rows:
+                life.take(row)
+            if not life.as_prefixes:
+                self._check_shares(rows)
+
+    def _check_shares(self, rows: Rows) -> None:
+        weights, given = self.life.weights, Counter(self.life.shards[row[0] // APART].source for row in rows)
+        for name, weight in weights.items():
+            self.behind[name] += STEP * weight / sum(weights.values()) - given[name]
+            if abs(self.behind[name]) > DRIFT or (given[name] and not weight):
+                raise WrongTokensError(f"source {name} is {self.behind[name]:.1f} rows behind its weight")
+
+    def finish(self) -> None:
+        """A lost token shows when its epoch ends, so every shard comes back and goes on into its next."""
+        life, layout = self.life, Layout(1, STEP, 0)
+        self._launch(Kill(2, 0), layout, 1, {})  # Past any skip.
+        life.weights, life.as_prefixes = dict.fromkeys("abc", 1), False
+        for shard in life.shards.values():
+            shard.source = shard.source or life.random.choice("abc")
+        epochs, counts = {number: shard.epoch for number, shard in life.shards.items()}, self.counts.copy()
+        while any(shard.epoch == epochs[number] for number, shard in life.shards.items()):
+            self._launch(Kill(60, 0), layout, 20, {})
+        counts["tokens"], counts["packed"] = self.counts["tokens"], self.counts["packed"]
+        self.counts = counts + Counter(epochs=sum(shard.epoch - 1 for shard in life.shards.values()))
 
 
-class History:
-    """What the checkpoint has made final. An edit that no checkpoint followed has left no trace, and is dropped."""
-
-    def __init__(self, folder: Path, bare_count: bool) -> None:
-        self.folder, self.bare_count, self.sizes, rng = folder, bare_count, [], np.random.default_rng(0)
-        for number, (name, count) in enumerate(DOCUMENTS.items()):
-            ends = np.cumsum(rng.integers(2, SEQ_LENGTH + 1, count))
-            write_pair(folder / name, np.split(number * SPACE + np.arange(ends[-1]), ends[:-1]))
-            self.sizes.append(int(ends[-1]))
-        self.config, self.ledger = Config({"web": 5, "code": 3, "tiny": 1}), Ledger(self.sizes)
-        self.position = 0  # In rows, with the skipped ones.
-        self.mixes: dict[int, dict[str, int]] = {}
-        self.sources: dict[str, int] = {}  # All that were ever listed, in the order in which they came.
-        self.counts: Counter[str] = Counter()
-
-    def job(self, config: Config, **more: Any) -> Job:
-        data_path = {str(self.folder / name): weight for name, weight in config.weights.items()}
-        sampler = {"name": "corpus", "global_batch_size": GLOBAL_BATCH, "multiprocessing_context": "fork"}
-        sampler |= {"layout": config.layout, "hidden_size": 8, "skip_samples": config.skips, **more}
-        corpus = {"data_path": data_path, "seq_length": SEQ_LENGTH, "packing": "best_fit"}
-        return Job(corpus, sampler, steps=2**40, checkpoint_every=2**40, bare_count=self.bare_count)
-
-    def next_config(self, rng: random.Random, seen: list[Step]) -> tuple[Config, str]:
-        """`seen` is what came after the checkpoint under today's mix. Only that is skipped, so its tokens are known."""
-        config = replace(self.config, layout=rng.choice(("balanced", "mixed")))
-        kind, count, names = (
-            rng.random(),
-            rng.randint(1, 2),
-            rng.sample(list(DOCUMENTS), rng.randint(1, len(DOCUMENTS))),
-        )
-        if kind < 0.3:
-            names = list(config.weights)
-        elif kind >= 0.6 and seen:
-            skip = self.position, self.position + len(seen[:count]) * GLOBAL_BATCH
-            return replace(config, skips=(*config.skips, skip), skipped=seen[:count]), f"skip {skip}"
-        elif kind >= 0.6:
-            return config, "no edit"
-        weights = {name: rng.randint(0 if place else 1, 9) for place, name in enumerate(names)}
-        return replace(config, weights=weights), f"weights {weights}"
-
-    def commit(self, config: Config, steps: Sequence[Step]) -> None:
-        if not self.mixes or _shares(config.weights) != _shares(self.config.weights):
-            self.mixes[self.position] = config.weights
-        self.counts["sources"] += bool(self.sources) and config.weights.keys() != self.config.weights.keys()
-        self.counts["skipped"] += len(config.skipped)
-        for step in (*config.skipped, *steps):
-            self.ledger.enter(step.samples, config.weights)
-            self.position += GLOBAL_BATCH
-        self.sources |= dict.fromkeys(config.weights, 0)
-        self.config = replace(config, skipped=[])
-
-    def has_every_edit(self) -> bool:
-        return len(self.mixes) > 1 and self.counts["sources"] > 0 and self.counts["skipped"] > 0
-
-    def unbroken_job(self) -> Job:
-        """One config that holds the whole history, and so needs no restart."""
-        (_, first), *later = self.mixes.items()
-        return self.job(replace(self.config, weights=self.sources | first), changes=later)
+def _run_some(runs: list[tuple[int, int]], options: Any, folder: Path, sleep: Callable[[float], None], results: Any) -> None:
+    """Each run is its number and its kills."""
+    folder.mkdir()
+    with Bucket(folder, faults=FAULTS) as bucket:
+        _warm_up(bucket, options, sleep)
+        lanes = standing.LANES
+        for number, kills in runs:
+            standing.LANES = 8 if number % 4 < 3 else lanes  # So that small sources have lanes, as large ones do.
+            run, kill = EditedRun(number, options, bucket, sleep), 0
+            try:
+                for kill in range(1, kills + 1):
+                    run.kill_once(kill)
+                run.finish()
+            except (WrongTokensError, RunFailedError) as error:
+                sys.exit(f"error: run {number}, kill {kill}: {error}")
+            print(f"run {number}: {kills} kills in {run.step} steps", flush=True)
+            results.put(run.counts)
 
 
-def _shares(weights: Mapping[str, int]) -> dict[str, Fraction]:
-    return {name: Fraction(weight, sum(weights.values())) for name, weight in weights.items() if weight}
+def _warm_up(bucket: Bucket, options: Any, sleep: Callable[[float], None]) -> None:
+    """Every rank would otherwise import all this again."""
+    import s3fs  # noqa: F401
 
-
-def _open(arguments: Mapping[str, Any]) -> TokenCorpus:
-    return TokenCorpus.from_data_path(**arguments)
+    for is_packed in (False, True):
+        config = Life(bucket.folder, 0, is_packed).config()
+        step, loader = next(Loaders(config, Layout(1, 1, 0), bucket.folder / "none", 1, False).steps_of(0))
+        loader.load_state_dict(loader.state_dict())
+    gc.freeze()
 
 
 def check_corpus(options: Any, folder: Path, sleep: Callable[[float], None]) -> bool:
-    rng, history = random.Random(options.seed), History(folder, options.bare_count)
-    run, seen = RestartedRun(history.job(history.config), folder / "interrupted", sleep, _open), []
-    kill = 0
-    while kill < options.kills or not history.has_every_edit():  # A short run mustn't pass for want of an edit.
-        kill += 1
-        layout, done = Layout.draw_mostly_small(rng), len(run.steps)
-        config, edit = history.next_config(rng, seen)
-        run.job = history.job(config)
-        moment = run.kill_once(layout, rng, in_write=kill % 3 == 0, most_steps=4)
-        if len(run.steps) > done:
-            history.commit(config, run.steps[done:])
-            seen = run.lost
-        print(
-            f"kill {kill}: {layout} {config.layout}, {edit}, {moment}; the checkpoint is of step {len(run.steps)}",
-            flush=True,
-        )
-
-    # A lost token shows when its source's epoch ends, so every source now goes through two more.
-    config, done = replace(history.config, weights=dict(DOCUMENTS)), len(run.steps)
-    run.job = history.job(config)
-    steps = done + 2 * len(_open(run.job.corpus)) // GLOBAL_BATCH + 1
-    weights = run.finish(Layout.draw(rng), steps)
-    history.commit(config, run.steps[done:])
-    unbroken = RestartedRun(history.unbroken_job(), folder / "unbroken", sleep, _open)
-    expected_weights = unbroken.finish(Layout(1, 6, 0), steps)
-    found, ledger, counts = (
-        compare(unbroken.steps, run.steps, expected_weights, weights),
-        history.ledger,
-        history.counts,
-    )
-    tokens = sum(len(row) for step in run.steps for row in step.samples)
-    print(f"{kill} kills in {steps} steps, which are {tokens:,} tokens")
-    edits = f"{len(history.mixes) - 1} edits to the weights, {counts['sources']} to the list of sources"
-    print(f"{edits}; {counts['skipped']} steps skipped")
-    print(f"tokens repeated    {len(ledger.repeated)}\ntokens lost        {len(ledger.lost)}")
-    print(f"drift from weights {ledger.drift:.1f} rows")
-    print(f"steps that differ  {len(found.differing_steps)}\nweight difference  {found.weight_difference:.1e}")
-    return not ledger.repeated and not ledger.lost and ledger.drift < DRIFT and found.within(TOLERANCE)
+    count = max(-(-options.kills // KILLS_IN_A_RUN), min(options.kills, 2))
+    runs = [(number, len(range(number, options.kills, count))) for number in range(count)]
+    context, counts, jobs = multiprocessing.get_context("fork"), Counter[str](), min(options.jobs, count)
+    results, running = context.SimpleQueue(), []
+    try:
+        for job in range(jobs):
+            arguments = runs[job::jobs], options, folder / str(job), sleep, results
+            (process := context.Process(target=_run_some, args=arguments)).start()
+            running.append(process)
+        while counts["kills"] < options.kills:
+            sleep(0.1)
+            if any(process.exitcode for process in running):
+                return False
+            while not results.empty():
+                counts += results.get()
+    finally:
+        for process in running:
+            process.terminate()
+        for process in running:
+            process.join()
+    print(REPORT.format_map(counts), "No token came early, and none was lost.", sep="\n")
+    return True

@@ -20,7 +20,6 @@ from megasamplers.rehearse.job import Job
 from megasamplers.rehearse.launch import Launch, RunFailedError
 from megasamplers.rehearse.rank import run_rank
 from megasamplers.rehearse.records import Step, count_steps, read_steps
-from megasamplers.rehearse.sources import open_dataset
 
 # Every layout's round divides 12, so no order drops a sample.
 LAYOUTS = [(ranks, size) for ranks in (1, 2, 3, 4) for size in (1, 2, 3, 4, 6) if 12 % (ranks * size) == 0]
@@ -42,26 +41,24 @@ class Layout:
     def draw_mostly_small(cls, rng: random.Random) -> Layout:
         """Most of a kill's cost is for starting processes. Any layout may come, but those with many do so less."""
         layouts = [cls(ranks, size, workers) for ranks, size in LAYOUTS for workers in (0, 1, 2)]
-        return rng.choices(layouts, [one.micro_batch_size**0.5 / one.ranks / 3**one.num_workers for one in layouts])[0]
+        return rng.choices(layouts, [1 / one.ranks**2 / 16**one.num_workers for one in layouts])[0]
 
     def __str__(self) -> str:
         return f"ranks={self.ranks} micro_batch_size={self.micro_batch_size} num_workers={self.num_workers}"
 
 
 class RestartedRun:
-    """One training run, through all its launches. `job` may be replaced between them."""
+    """One training run, through all its launches."""
 
-    def __init__(self, job: Job, folder: Path, sleep: Callable[[float], None], opener: Any = open_dataset) -> None:
+    def __init__(self, job: Job, folder: Path, sleep: Callable[[float], None]) -> None:
         folder.mkdir()
-        self.opener = opener
         self.job, self.folder, self.sleep, self.checkpoint = job, folder, sleep, folder / "checkpoint.pt"
         self.steps: list[Step] = []  # Those that the checkpoint holds.
-        self.lost: list[Step] = []  # Those that the latest launch took after it.
         self.first_layout: Layout | None = None  # NVIDIA's shuffles depend on it.
 
-    def kill_once(self, layout: Layout, rng: random.Random, in_write: bool, most_steps: int = 7) -> str:
+    def kill_once(self, layout: Layout, rng: random.Random, in_write: bool) -> str:
         """Goes on until a random moment, and says what that was."""
-        steps, delay, share = rng.randint(0, most_steps), rng.uniform(0, 0.05), rng.random()
+        steps, delay, share = rng.randint(0, 7), rng.uniform(0, 0.05), rng.random()
         job = replace(self.job, checkpoint_every=rng.randint(1, 3))
         stall = (1 + steps % 3, share) if in_write else None
         with self._launch(job, layout, stall) as (folder, launch):
@@ -87,8 +84,8 @@ class RestartedRun:
 
         def main(rank: int) -> None:
             if stall:
-                stall_in_write(*stall, marker=folder / "stalled")
-            run_rank(job, folder, self.checkpoint, rank, layout.ranks, self.opener(job.corpus))
+                stall_in_write(*stall, stalled=(folder / "stalled").touch)
+            run_rank(job, folder, self.checkpoint, rank, layout.ranks)
 
         with Launch(main, layout.ranks, folder) as launch:
             try:
@@ -98,9 +95,7 @@ class RestartedRun:
         saved = torch.load(self.checkpoint, weights_only=True)["step"] if self.checkpoint.exists() else 0
         if saved and not self.first_layout:  # A run that dies before its first checkpoint begins anew.
             self.first_layout = layout
-        taken, kept = read_steps(folder, layout.ranks), saved - len(self.steps)
-        self.steps += taken[:kept]
-        self.lost = taken[kept:]
+        self.steps += read_steps(folder, layout.ranks)[: saved - len(self.steps)]
         shutil.rmtree(folder, ignore_errors=True)
 
     def _wait(self, launch: Launch, condition: Callable[[], bool]) -> None:
@@ -113,7 +108,7 @@ class RestartedRun:
             self.sleep(0.015)
 
 
-def stall_in_write(write: int, share: float, marker: Path) -> None:
+def stall_in_write(write: int, share: float, stalled: Callable[[], object]) -> None:
     """Makes this process's checkpoint write of that number stop part-way. Chance alone would seldom hit one."""
     save, writes = torch.save, iter(range(1, write + 1))
 
@@ -123,7 +118,7 @@ def stall_in_write(write: int, share: float, marker: Path) -> None:
         save(state, whole := io.BytesIO())
         file.write(whole.getvalue()[: int(share * whole.tell())])
         file.flush()
-        marker.touch()
+        stalled()
         while True:
             signal.pause()
 

@@ -1,10 +1,7 @@
 """Random lives of a corpus of shards, beside a slow and obvious account of its tokens."""
 
 import json
-import random
-import shutil
 from collections import Counter
-from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
@@ -12,84 +9,16 @@ import pytest
 import megasamplers as ms
 from megasamplers.corpus import standing
 from megasamplers.orders.base import as_skipping
-from tests.support.shards import APART, write_unique
+from tests.support.lives import STEP, Life
+from tests.support.shards import APART
 
-LENGTHS, STEP, EVERY = (3, 5, 8, 16, 24), 12, 11
-
-
-@dataclass
-class Shard:
-    number: int
-    tokens: int
-    source: str | None
-    format: str
-    given: int = 0  # Tokens.
-    unseen: set = field(default_factory=set)  # In its present epoch.
-    is_done: bool = False
-
-    def begin_epoch(self):
-        """All but one token are inputs. Which one isn't depends on how the shard is listed."""
-        self.unseen, self.is_done = {self.number * APART + token for token in range(self.tokens)}, False
-
-    def left(self, length):
-        return 0 if self.is_done else (len(self.unseen) - 1) // length
+EVERY = 11
 
 
-class Life:
+class LifeInOneProcess(Life):
     def __init__(self, folder, seed):
-        self.folder, self.random, self.shards = folder, random.Random(seed), {}
-        self.formats = ["megatron"] if seed % 2 else ["megatron", "datatrove", "llmc", "npy"]
-        self.as_prefixes, self.state, self.skips, self.trained = bool(seed % 2), None, [], []
-        self.weights, self.length, self.longer_rows = {"a": 1, "b": 2, "c": 1}, 8, "join"
-        self._sizes = self.random.sample(range(25, 900), 60)
-        for source in "aabbbc":
-            self.add(source)
-
-    def add(self, source):
-        number = len(self.shards) + 1
-        self.shards[number] = Shard(number, self._sizes.pop(), source, self.random.choice(self.formats))
-        self.shards[number].begin_epoch()
-
-    def listed(self, source=None):
-        return [n for n, shard in self.shards.items() if shard.source and source in (None, self.source_of(n))]
-
-    def source_of(self, number):
-        return number if self.as_prefixes else self.shards[number].source
-
-    def edit(self):
-        pick, action = (
-            self.random.choice,
-            self.random.choice(["add", "remove", "back", "move", "convert", "weights", "list"]),
-        )
-        shard = self.shards[pick(self.listed())]
-        has_company = sum(other.source == shard.source for other in self.shards.values()) > 1
-        if action == "add":
-            self.add(pick("abc"))
-        elif action in ("remove", "move") and has_company:
-            shard.source = pick("abc") if action == "move" else None
-        elif action == "back" and (gone := [one for one in self.shards.values() if not one.source]):
-            pick(gone).source = pick("abc")
-        elif action == "convert":
-            shard.format = pick(self.formats)
-        elif action == "weights":
-            self.weights = {name: self.random.randrange(4) for name in "ab"} | {"c": 1}
-        elif action == "list" and self.formats == ["megatron"]:
-            self.as_prefixes = not self.as_prefixes
-        if self.random.random() < 0.4:
-            self.length, self.longer_rows = pick(LENGTHS), pick(["join", "join", "restart"])
-
-    def config(self):
-        """Every file is written anew, under another name."""
-        shutil.rmtree(self.folder / "data", ignore_errors=True)
-        paths = {}
-        for number in self.random.sample(self.listed(), len(self.listed())):
-            shard = self.shards[number]
-            path = self.folder / "data" / shard.source / f"{self.random.randrange(10**9)}"
-            paths[write_unique(path, number, shard.tokens, shard.format)] = self.weights[shard.source]
-        folders = {name: str(self.folder / "data" / name) for name in self.random.sample("abc", 3)}
-        data = {"data_path": paths} if self.as_prefixes else {"sources": folders, "weights": self.weights}
-        data |= {"seq_length": self.length, "longer_rows": self.longer_rows}
-        return {"name": "corpus", "global_batch_size": STEP, "layout": "contiguous", **data}
+        super().__init__(folder, seed)
+        self.state, self.skips, self.trained, self.may_restart = None, [], [], True
 
     def run(self, config, steps, skips):
         ranks, size = self.random.choice([(1, 4), (2, 3), (3, 1), (4, 3)])
@@ -106,19 +35,6 @@ class Life:
             follows = batch["labels"] == batch["tokens"] + 1
             assert (follows | (batch["labels"] % APART % 37 == 0)).all()
         return loader, [row for batch in in_order for row in batch["tokens"].tolist()]
-
-    def take(self, row):
-        (number,) = {token // APART for token in row}
-        shard, peers = self.shards[number], [self.shards[n] for n in self.listed(self.source_of(number))]
-        assert shard.source, "a removed shard gave a row"
-        if not any(peer.left(self.length) for peer in peers):
-            for peer in peers:
-                assert len(peer.unseen) - 1 < max(LENGTHS), "a row's worth of tokens was lost"
-                peer.begin_epoch()
-        assert shard.left(self.length), "a shard began another epoch while one had rows left"
-        assert len({*row} & shard.unseen) == self.length, "a token came twice in one epoch"
-        shard.given, shard.unseen = shard.given + self.length, shard.unseen - {*row}
-        shard.is_done = not shard.left(self.length)
 
     def live(self, caplog):
         config, steps = self.config(), self.random.randrange(1, 8)
@@ -148,7 +64,7 @@ def origins(order, start, stop):
 @pytest.mark.parametrize("seed", range(16))
 def test_every_shard_gives_each_token_once_an_epoch_through_any_edits(tmp_path, monkeypatch, caplog, seed):
     monkeypatch.setattr(standing, "LANES", 8)  # So that these small sources have lanes, and of changing lengths.
-    life, position, past = Life(tmp_path, seed), 0, []
+    life, position, past = LifeInOneProcess(tmp_path, seed), 0, []
 
     def keep(loader, rows):
         past.extend(origins(loader.batch_sampler.order, len(past), loader.consumed_samples))
