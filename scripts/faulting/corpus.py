@@ -1,10 +1,9 @@
-"""Kills on a corpus of shards, with edits between them. Every token occurs once in the data, and is all that is judged."""
+"""Kills on a corpus of shards, with edits between them. Only the tokens are judged, and each is unique."""
 
 from __future__ import annotations
 
 import gc
 import multiprocessing
-import os
 import random
 import sys
 from collections import Counter
@@ -24,7 +23,7 @@ KILLS_IN_A_RUN = 100  # State grows with each edit, and so would the cost of a k
 DRIFT = 4  # Rows by which a source may miss its share.
 FAULTS = 0.05  # The share of the bucket's answers that are a 503, a reset or a cut body.
 REPORT = """\
-{kills} kills: {in_write} in a checkpoint write, {ranks} on several ranks, {workers} with workers, {bucket} on the bucket
+{kills} kills: {in_write} in a checkpoint write, {ranks} on several ranks, {workers} with workers, {bucket} on a bucket
 shards: {added} added, {removed} removed, {back} brought back, {regrouped} regrouped, {converted} converted
 {lengths} new lengths, {weights} new weights, {skipped} steps skipped
 {tokens} tokens, {packed} of them packed, in {epochs} epochs of a shard"""
@@ -73,25 +72,28 @@ class EditedRun:
         self.life.random.seed(f"{self.seed} {number}")  # How far the last launch got mustn't move the whole plan.
         rng, urls = self.life.random, {}
         kill, layout = Kill.draw(rng, in_write=number % 3 == 0), Layout.draw_mostly_small(rng)
-        if number % 20 == 10:
-            url = self.bucket.s3 if number % 40 == 10 else self.bucket.http
+        if number % 25 == 10:
+            url = self.bucket.http if (self.seed + number) % 2 else self.bucket.s3
             urls = dict.fromkeys(rng.sample("abc", rng.randint(1, 3)), url)
         self._edit(rng)
-        self._launch(kill, layout, rng.randint(1, 3), urls)
-        self.counts.update(kills=1, in_write=bool(kill.stall), bucket=bool(urls))
+        requests = self.bucket.state.requests
+        self._launch(kill, layout, rng.randint(1, 2), urls)
+        self.counts.update(
+            kills=1, in_write=bool(kill.stall), bucket=bool(urls) and self.bucket.state.requests > requests
+        )
         self.counts.update(ranks=layout.ranks > 1, workers=layout.num_workers > 0)
 
     def _edit(self, rng: random.Random) -> None:
         if self.skipped:
             return
         # Only steps that a killed launch has loaded are skipped, so their tokens are known without asking the order.
-        if rng.random() < 0.3 and self.ahead and self.step and Listing.of(self.life) == self.saved:
+        if rng.random() < 0.25 and self.ahead and self.step and Listing.of(self.life) == self.saved:
             count, start = rng.randint(1, 2), (self.step + self.counts["skipped"]) * STEP
             self.skipped, self.ahead = self.ahead[:count], self.ahead[count:]
             self.skips.append((start, start + len(self.skipped) * STEP))
             return
         before = Listing.of(self.life)
-        for _ in range(rng.randrange(4)):
+        for _ in range(rng.randrange(5)):
             self.life.edit()
         if Listing.of(self.life) != before:
             self.ahead = []
@@ -145,11 +147,13 @@ class EditedRun:
         self.counts = counts + Counter(epochs=sum(shard.epoch - 1 for shard in life.shards.values()))
 
 
-def _run_some(runs: list[tuple[int, int]], options: Any, folder: Path, sleep: Callable[[float], None], results: Any) -> None:
+def _run_some(
+    runs: list[tuple[int, int]], options: Any, folder: Path, sleep: Callable[[float], None], results: Any
+) -> None:
     """Each run is its number and its kills."""
     folder.mkdir()
     with Bucket(folder, faults=FAULTS) as bucket:
-        _warm_up(bucket, options, sleep)
+        _warm_up(folder)
         lanes = standing.LANES
         for number, kills in runs:
             standing.LANES = 8 if number % 4 < 3 else lanes  # So that small sources have lanes, as large ones do.
@@ -164,15 +168,16 @@ def _run_some(runs: list[tuple[int, int]], options: Any, folder: Path, sleep: Ca
             results.put(run.counts)
 
 
-def _warm_up(bucket: Bucket, options: Any, sleep: Callable[[float], None]) -> None:
+def _warm_up(folder: Path) -> None:
     """Every rank would otherwise import all this again."""
+    import fsspec.implementations.http  # noqa: F401
     import s3fs  # noqa: F401
 
     for is_packed in (False, True):
-        config = Life(bucket.folder, 0, is_packed).config()
-        step, loader = next(Loaders(config, Layout(1, 1, 0), bucket.folder / "none", 1, False).steps_of(0))
+        config = Life(folder, 0, is_packed).config()
+        _, loader = next(Loaders(config, Layout(1, 1, 0), folder / "none", 1, False).steps_of(0))
         loader.load_state_dict(loader.state_dict())
-    gc.freeze()
+    gc.freeze()  # Or a rank's first collection would copy all of this process's objects.
 
 
 def check_corpus(options: Any, folder: Path, sleep: Callable[[float], None]) -> bool:

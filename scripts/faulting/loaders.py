@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import logging
 import multiprocessing
 import os
@@ -36,8 +35,8 @@ class Kill:
     @classmethod
     def draw(cls, rng: random.Random, in_write: bool) -> Kill:
         if in_write:
-            return cls(2**40, 0, (rng.randint(1, 3), rng.random()))
-        steps = rng.randint(0, 6)
+            return cls(2**40, 0, (rng.randint(1, 2), rng.random()))
+        steps = rng.randint(0, 4)
         return cls(steps, rng.uniform(0, 0.004 if steps else 0.05))
 
 
@@ -89,7 +88,8 @@ class Loaders:
             raise RunFailedError("A rank failed") from None
         finally:
             for process in ranks:
-                os.killpg(process.pid, signal.SIGKILL)
+                with contextlib.suppress(ProcessLookupError):  # It has failed.
+                    os.killpg(process.pid, signal.SIGKILL)
             for process in ranks:
                 wait([process.sentinel])  # Its workers hold this pipe open too.
                 process.join()
@@ -98,7 +98,6 @@ class Loaders:
         os.setpgid(0, 0)  # Here too, so that no worker is started before it.
         for end in parents_ends:  # Then a rank ends if its parent dies.
             end.close()
-        gc.disable()
         logging.disable(logging.WARNING)
         # A worker's tensor would cross through a socket in TMPDIR, whose path may be too long for one.
         ForkingPickler.register(torch.Tensor, lambda tensor: (torch.from_numpy, (tensor.numpy(),)))

@@ -90,7 +90,7 @@ class Life:
             path, document = self.folder / f"data/{shard.source}/{name}", 2 + number % 7 if self.is_packed else 37
             write_unique(path, number, shard.tokens, shard.format, document)
             paths[f"{folders[shard.source]}/{name}"] = self.weights[shard.source]
-        listed = [name for name in folders if self.weights[name] or self.random.random() < 0.5]
+        listed = [name for name in folders if self.weights[name] or name == "a"]  # At weight 0, b leaves the list.
         sources = {"sources": {n: folders[n] for n in listed}, "weights": {n: self.weights[n] for n in listed}}
         data = {"data_path": paths} if self.as_prefixes else sources
         data |= {"packing": "best_fit"} if self.is_packed else {"longer_rows": self.longer_rows}
