@@ -35,12 +35,12 @@ class Listing(NamedTuple):
     shards: dict[int, tuple[str | None, str]]  # The source and format of each.
     weights: dict[str, int]
     length: int
-    as_prefixes: bool
+    prefixes: dict[str, str] | None  # Their URLs. Behind one, a prefix is a shard, so a move regroups it.
 
     @classmethod
     def of(cls, life: Life) -> Listing:
         shards = {number: (shard.source, shard.format) for number, shard in life.shards.items()}
-        return cls(shards, life.weights, life.length, life.as_prefixes)
+        return cls(shards, life.weights, life.length, life.urls if life.as_prefixes else None)
 
     def edits_since(self, before: Listing) -> Counter[str]:
         edits = Counter(lengths=self.length != before.length, weights=self.weights != before.weights)
@@ -75,11 +75,13 @@ class EditedRun:
         if number % 25 == 10:
             url = self.bucket.http if (self.seed + number) % 2 else self.bucket.s3
             urls = dict.fromkeys(rng.sample("abc", rng.randint(1, 3)), url)
+        if not (self.skipped and self.life.as_prefixes):
+            self.life.urls = urls
         self._edit(rng)
         requests = self.bucket.state.requests
-        self._launch(kill, layout, rng.randint(1, 2), urls)
+        self._launch(kill, layout, rng.randint(1, 2))
         self.counts.update(
-            kills=1, in_write=bool(kill.stall), bucket=bool(urls) and self.bucket.state.requests > requests
+            kills=1, in_write=bool(kill.stall), bucket=bool(self.life.urls) and self.bucket.state.requests > requests
         )
         self.counts.update(ranks=layout.ranks > 1, workers=layout.num_workers > 0)
 
@@ -92,14 +94,13 @@ class EditedRun:
             self.skipped, self.ahead = self.ahead[:count], self.ahead[count:]
             self.skips.append((start, start + len(self.skipped) * STEP))
             return
-        before = Listing.of(self.life)
         for _ in range(rng.randrange(5)):
             self.life.edit()
-        if Listing.of(self.life) != before:
+        if Listing.of(self.life) != self.saved:
             self.ahead = []
 
-    def _launch(self, kill: Kill, layout: Layout, checkpoint_every: int, urls: dict[str, str]) -> None:
-        config = self.life.config(urls) | {"skip_samples": self.skips}
+    def _launch(self, kill: Kill, layout: Layout, checkpoint_every: int) -> None:
+        config = self.life.config() | {"skip_samples": self.skips}
         if self.life.is_packed:
             config |= {"layout": self.life.random.choice(("balanced", "mixed")), "hidden_size": 8}
         loaders = Loaders(config, layout, self.checkpoint, checkpoint_every, self.bare_count)
@@ -136,13 +137,13 @@ class EditedRun:
     def finish(self) -> None:
         """A lost token shows when its epoch ends, so every shard comes back and goes on into its next."""
         life, layout = self.life, Layout(1, STEP, 0)
-        self._launch(Kill(2, 0), layout, 1, {})  # Past any skip.
-        life.weights, life.as_prefixes = dict.fromkeys("abc", 1), False
+        self._launch(Kill(2, 0), layout, 1)  # Past any skip.
+        life.weights, life.as_prefixes, life.urls = dict.fromkeys("abc", 1), False, {}
         for shard in life.shards.values():
             shard.source = shard.source or life.random.choice("abc")
         epochs, counts = {number: shard.epoch for number, shard in life.shards.items()}, self.counts.copy()
         while any(shard.epoch == epochs[number] for number, shard in life.shards.items()):
-            self._launch(Kill(60, 0), layout, 20, {})
+            self._launch(Kill(60, 0), layout, 20)
         counts["tokens"], counts["packed"] = self.counts["tokens"], self.counts["packed"]
         self.counts = counts + Counter(epochs=sum(shard.epoch - 1 for shard in life.shards.values()))
 

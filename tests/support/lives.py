@@ -42,6 +42,7 @@ class Life:
         self.formats = ["megatron"] if seed % 2 else ["megatron", "datatrove", "llmc", "npy"][: 2 if is_packed else 4]
         self.as_prefixes, self.weights, self.length = bool(seed % 2), {"a": 1, "b": 2, "c": 1}, 8
         self.longer_rows, self.may_restart = "join", False
+        self.urls = {}  # The folder's, for each source that is read through one.
         self._sizes = self.random.sample(range(25, 900), 875)
         for source in "aabbbc":
             self.add(source)
@@ -80,10 +81,10 @@ class Life:
             self.length = pick(LENGTHS)
             self.longer_rows = pick(["join", "join", "restart"]) if self.may_restart else "join"
 
-    def config(self, urls=None):
-        """Every file is written anew, under another name. `urls` has the folder's URL, for sources read through one."""
+    def config(self):
+        """Every file is written anew, under another name."""
         shutil.rmtree(self.folder / "data", ignore_errors=True)
-        folders = {name: f"{(urls or {}).get(name, self.folder)}/data/{name}" for name in self.random.sample("abc", 3)}
+        folders = {name: f"{self.urls.get(name, self.folder)}/data/{name}" for name in self.random.sample("abc", 3)}
         paths = {}
         for number in self.random.sample(self.listed(), len(self.listed())):
             shard, name = self.shards[number], self.random.randrange(10**9)
