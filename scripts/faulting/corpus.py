@@ -16,10 +16,10 @@ from faulting.runs import Layout
 from megasamplers.corpus import standing
 from megasamplers.rehearse.launch import RunFailedError
 from tests.support.bucket import Bucket
-from tests.support.lives import STEP, Life, WrongTokensError
+from tests.support.lives import LENGTHS, STEP, Life, WrongTokensError
 from tests.support.shards import APART
 
-KILLS_IN_A_RUN = 100  # State grows with each edit, and so would the cost of a kill.
+KILLS_IN_A_RUN = 50  # State grows with each edit, and so would the cost of a kill.
 DRIFT = 4  # Rows by which a source may miss its share.
 FAULTS = 0.05  # The share of the bucket's answers that are a 503, a reset or a cut body.
 REPORT = """\
@@ -61,7 +61,7 @@ class EditedRun:
         self.bucket, self.sleep, self.bare_count = bucket, sleep, options.bare_count
         self.seed, self.counts = options.seed * 10**6 + number, Counter[str]()
         self.life = Life(bucket.folder, self.seed, is_packed=number % 5 == 1)
-        self.checkpoint = bucket.folder / f"checkpoint-{number}.pt"
+        self.checkpoint = bucket.folder / f"checkpoint-{number}.json"
         self.step, self.saved = 0, Listing.of(self.life)  # Those of the checkpoint.
         self.ahead: list[Rows] = []  # What killed launches loaded after it, if nothing has been edited since.
         self.skips: list[tuple[int, int]] = []
@@ -72,8 +72,8 @@ class EditedRun:
         self.life.random.seed(f"{self.seed} {number}")  # How far the last launch got mustn't move the whole plan.
         rng, urls = self.life.random, {}
         kill, layout = Kill.draw(rng, in_write=number % 3 == 0), Layout.draw_mostly_small(rng)
-        if number % 25 == 10:
-            url = self.bucket.http if (self.seed + number) % 2 else self.bucket.s3
+        if number % 50 == 10:
+            url = self.bucket.http if self.seed % 3 else self.bucket.s3
             urls = dict.fromkeys(rng.sample("abc", rng.randint(1, 3)), url)
         if not (self.skipped and self.life.as_prefixes):
             self.life.urls = urls
@@ -81,7 +81,9 @@ class EditedRun:
         requests = self.bucket.state.requests
         self._launch(kill, layout, rng.randint(1, 2))
         self.counts.update(
-            kills=1, in_write=bool(kill.stall), bucket=bool(self.life.urls) and self.bucket.state.requests > requests
+            kills=1,
+            in_write=kill.written is not None,
+            bucket=bool(self.life.urls) and self.bucket.state.requests > requests,
         )
         self.counts.update(ranks=layout.ranks > 1, workers=layout.num_workers > 0)
 
@@ -105,7 +107,7 @@ class EditedRun:
             config |= {"layout": self.life.random.choice(("balanced", "mixed")), "hidden_size": 8}
         loaders = Loaders(config, layout, self.checkpoint, checkpoint_every, self.bare_count)
         steps = loaders.run_until(kill, self.sleep)
-        if final := loaders.saved_step() - self.step:
+        if final := loaders.saved()["step"] - self.step:
             self._commit([*self.skipped, *steps[:final]])
             self.counts["skipped"] += len(self.skipped)
             self.step, self.skipped, self.ahead = self.step + final, [], steps[final:]
@@ -139,11 +141,12 @@ class EditedRun:
         life, layout = self.life, Layout(1, STEP, 0)
         self._launch(Kill(2, 0), layout, 1)  # Past any skip.
         life.weights, life.as_prefixes, life.urls = dict.fromkeys("abc", 1), False, {}
+        life.length = life.length if life.is_packed else max(LENGTHS)
         for shard in life.shards.values():
             shard.source = shard.source or life.random.choice("abc")
         epochs, counts = {number: shard.epoch for number, shard in life.shards.items()}, self.counts.copy()
         while any(shard.epoch == epochs[number] for number, shard in life.shards.items()):
-            self._launch(Kill(60, 0), layout, 20)
+            self._launch(Kill(41, 0), layout, 20)
         counts["tokens"], counts["packed"] = self.counts["tokens"], self.counts["packed"]
         self.counts = counts + Counter(epochs=sum(shard.epoch - 1 for shard in life.shards.values()))
 

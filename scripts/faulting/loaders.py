@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import logging
 import multiprocessing
 import os
@@ -18,10 +19,9 @@ from typing import Any
 
 import torch
 
-from faulting.runs import PATIENCE, Layout, stall_in_write
+from faulting.runs import PATIENCE, Layout
 from megasamplers import build_dataloader
 from megasamplers.rehearse.launch import RunFailedError
-from megasamplers.rehearse.trainer import save_atomically
 
 Rows = list[list[int]]  # The tokens of one step, in order. A micro-batch of packed rows is one long row.
 
@@ -30,13 +30,13 @@ Rows = list[list[int]]  # The tokens of one step, in order. A micro-batch of pac
 class Kill:
     steps: int  # It comes this many steps into the launch,
     delay: float  # and so many seconds later,
-    stall: tuple[int, float] | None = None  # or else in that checkpoint write, after that share of it.
+    written: float | None = None  # or as soon as this share of the next checkpoint is written.
 
     @classmethod
     def draw(cls, rng: random.Random, in_write: bool) -> Kill:
         if in_write:
-            return cls(2**40, 0, (rng.randint(1, 2), rng.random()))
-        steps = rng.randint(0, 4)
+            return cls(rng.randint(1, 6), PATIENCE, rng.random())
+        steps = rng.randint(0, 5)
         return cls(steps, rng.uniform(0, 0.004 if steps else 0.05))
 
 
@@ -66,7 +66,7 @@ class Loaders:
                         pipe.send(None)
                     if len(steps) == kill.steps:
                         deadline = time.monotonic() + kill.delay
-        if len(steps) < kill.steps:
+        if len(steps) < kill.steps or kill.written is not None:
             raise RunFailedError("The ranks hang")
         return steps
 
@@ -101,18 +101,23 @@ class Loaders:
         logging.disable(logging.WARNING)
         # A worker's tensor would cross through a socket in TMPDIR, whose path may be too long for one.
         ForkingPickler.register(torch.Tensor, lambda tensor: (torch.from_numpy, (tensor.numpy(),)))
-        if kill.stall:
-            stall_in_write(*kill.stall, stalled=lambda: (pipe.send(None), pipe.recv()))
-        for step, loader in self.steps_of(rank):
+        for number, (step, loader) in enumerate(self.steps_of(rank), 1):
             pipe.send([micro_batch["tokens"].tolist() for micro_batch in step])
             pipe.recv()
-            if rank == 0 and step.step % self.checkpoint_every == 0:
-                save_atomically({"step": step.step, "loader": loader.state_dict()}, self.checkpoint)
+            if rank == 0 and number % self.checkpoint_every == 0:
+                text = json.dumps({"step": step.step, "loader": loader.state_dict()})
+                partial = self.checkpoint.with_suffix(".partial")
+                if kill.written is not None and number >= kill.steps:  # Chance alone would seldom hit a write.
+                    partial.write_text(text[: int(kill.written * len(text))])
+                    pipe.send(None)
+                    pipe.recv()
+                partial.write_text(text)
+                partial.replace(self.checkpoint)
 
     def steps_of(self, rank: int) -> Iterator[tuple[Any, Any]]:
         keys = {"data_parallel_rank": rank, "data_parallel_size": self.layout.ranks, "multiprocessing_context": "fork"}
         keys |= {"micro_batch_size": self.layout.micro_batch_size, "num_workers": self.layout.num_workers}
-        state = torch.load(self.checkpoint, weights_only=True)["loader"] if self.checkpoint.exists() else None
+        state = self.saved()["loader"]
         if state and self.bare_count:
             keys, state = keys | {"consumed_samples": state["consumed_samples"], "unedited": True}, None
         loader = build_dataloader(None, self.config, **keys)
@@ -120,5 +125,5 @@ class Loaders:
             loader.load_state_dict(state)
         return ((step, loader) for step in loader.global_batches())
 
-    def saved_step(self) -> int:
-        return torch.load(self.checkpoint, weights_only=True)["step"] if self.checkpoint.exists() else 0
+    def saved(self) -> dict[str, Any]:
+        return json.loads(self.checkpoint.read_text()) if self.checkpoint.exists() else {"step": 0, "loader": None}

@@ -41,7 +41,7 @@ class Layout:
     def draw_mostly_small(cls, rng: random.Random) -> Layout:
         """Most of a kill's cost is for starting processes. Any layout may come, but those with many do so less."""
         layouts = [cls(ranks, size, workers) for ranks, size in LAYOUTS for workers in (0, 1, 2)]
-        return rng.choices(layouts, [one.micro_batch_size / one.ranks**1.5 / 16**one.num_workers for one in layouts])[0]
+        return rng.choices(layouts, [one.micro_batch_size**2 / one.ranks**3 / 20**one.num_workers for one in layouts])[0]
 
     def __str__(self) -> str:
         return f"ranks={self.ranks} micro_batch_size={self.micro_batch_size} num_workers={self.num_workers}"
@@ -84,7 +84,7 @@ class RestartedRun:
 
         def main(rank: int) -> None:
             if stall:
-                stall_in_write(*stall, stalled=(folder / "stalled").touch)
+                stall_in_write(*stall, marker=folder / "stalled")
             run_rank(job, folder, self.checkpoint, rank, layout.ranks)
 
         with Launch(main, layout.ranks, folder) as launch:
@@ -108,7 +108,7 @@ class RestartedRun:
             self.sleep(0.015)
 
 
-def stall_in_write(write: int, share: float, stalled: Callable[[], object]) -> None:
+def stall_in_write(write: int, share: float, marker: Path) -> None:
     """Makes this process's checkpoint write of that number stop part-way. Chance alone would seldom hit one."""
     save, writes = torch.save, iter(range(1, write + 1))
 
@@ -118,7 +118,7 @@ def stall_in_write(write: int, share: float, stalled: Callable[[], object]) -> N
         save(state, whole := io.BytesIO())
         file.write(whole.getvalue()[: int(share * whole.tell())])
         file.flush()
-        stalled()
+        marker.touch()
         while True:
             signal.pause()
 

@@ -61,7 +61,7 @@ class Life:
     def edit(self):
         pick = self.random.choice
         action = pick(["add", "remove", "back", "move", "convert", "weights", "list"])
-        if action in ("add", "back") and len(self.listed()) > 8:  # A small corpus has many epochs.
+        if action in ("add", "back") and len(self.listed()) > 6:  # A small corpus has many epochs.
             action = "remove"
         shard = self.shards[pick(self.listed())]
         has_company = sum(other.source == shard.source for other in self.shards.values()) > 1
