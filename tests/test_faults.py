@@ -44,7 +44,8 @@ def test_no_token_comes_early_or_is_lost_through_kills_and_edits(tmp_path):
     assert status == 0 and SCRIPT.match(script), printed
     assert shape_of(printed).endswith(shape_of(example("faults-report")))
     assert "40 kills: 12 in a checkpoint write" in printed
-    for kind in ("on several ranks", "with workers", "on a bucket", "added", "removed", "new lengths", "of them"):
+    kinds = "on several ranks, with workers, on a bucket, added, removed, new lengths, steps skipped, of them packed"
+    for kind in kinds.split(", "):
         assert re.search(rf"[1-9]\d* {kind}", printed), printed
 
 

@@ -41,7 +41,9 @@ class Layout:
     def draw_mostly_small(cls, rng: random.Random) -> Layout:
         """Most of a kill's cost is for starting processes. Any layout may come, but those with many do so less."""
         layouts = [cls(ranks, size, workers) for ranks, size in LAYOUTS for workers in (0, 1, 2)]
-        return rng.choices(layouts, [one.micro_batch_size**2 / one.ranks**3 / 20**one.num_workers for one in layouts])[0]
+        return rng.choices(layouts, [one.micro_batch_size**2 / one.ranks**3 / 20**one.num_workers for one in layouts])[
+            0
+        ]
 
     def __str__(self) -> str:
         return f"ranks={self.ranks} micro_batch_size={self.micro_batch_size} num_workers={self.num_workers}"
