@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from faulting.loaders import Kill, Loaders, Rows
 from faulting.runs import Layout
-from megasamplers.corpus import standing
+from megasamplers.corpus.account import standing
 from megasamplers.rehearse.launch import RunFailedError
 from tests.support.bucket import Bucket
 from tests.support.lives import LENGTHS, STEP, Life, WrongTokensError
