@@ -31,16 +31,16 @@ LARGEST = {
     "Grain": 12,
     "bare lists": 12,
 }
-# What is compared: ours, theirs, the work, the figure, N, ranks, and the least ratio that we aim for.
-TARGETS = {
-    "random: first batch of an epoch": ("random", "NeMo random", "first", "seconds", 10**8, 8, 200),
-    "random: first batch, resumed at half": ("random", "NeMo random", "half", "seconds", 10**8, 8, 15),
-    "random: peak extra memory over an epoch": ("random", "NeMo random", "epoch", "megabytes", 10**8, 8, 12),
-    "random: a whole epoch": ("random", "NeMo random", "epoch", "seconds", 10**8, 8, 3),
-    "sequential on 1,024 ranks: per batch": ("sequential", "NeMo sequential", "epoch", "each", 10**8, 1024, 300),
-    "unsharded: resumed at half": ("unsharded", "Megatron-LM unsharded", "half", "seconds", 10**8, 8, 20),
-    "unsharded: memory, resumed at half": ("unsharded", "Megatron-LM unsharded", "half", "megabytes", 10**8, 8, 10),
-    "shuffled: per index, through `take`": ("shuffled", "Grain", "index", "each", 10**8, 1, 200),
+# What is compared: ours, theirs, the work, the figure, N and the ranks.
+COMPARED = {
+    "random: first batch of an epoch": ("random", "NeMo random", "first", "seconds", 10**8, 8),
+    "random: first batch, resumed at half": ("random", "NeMo random", "half", "seconds", 10**8, 8),
+    "random: peak extra memory over an epoch": ("random", "NeMo random", "epoch", "megabytes", 10**8, 8),
+    "random: a whole epoch": ("random", "NeMo random", "epoch", "seconds", 10**8, 8),
+    "sequential on 1,024 ranks: per batch": ("sequential", "NeMo sequential", "epoch", "each", 10**8, 1024),
+    "unsharded: resumed at half": ("unsharded", "Megatron-LM unsharded", "half", "seconds", 10**8, 8),
+    "unsharded: memory, resumed at half": ("unsharded", "Megatron-LM unsharded", "half", "megabytes", 10**8, 8),
+    "shuffled: per index, through `take`": ("shuffled", "Grain", "index", "each", 10**8, 1),
 }
 # The parts that are scripts of their own, and their arguments under --quick.
 SCRIPTS = {
@@ -114,15 +114,15 @@ def print_table(header, rows):
     print(flush=True)
 
 
-def targets(arguments):
+def samplers(arguments):
     rows = []
-    for label, (ours, theirs, work, figure, total, ranks, aim) in TARGETS.items():
+    for label, (ours, theirs, work, figure, total, ranks) in COMPARED.items():
         if not arguments.can_run(theirs):
             continue
         mine, other = (measure(name, work, total, ranks, arguments) for name in (ours, theirs))
         ratio = other[figure] / max(mine[figure], 1e-12)  # Tiny data may need no memory.
-        rows.append([label, shown(mine, figure), f"{shown(other, figure)} ({theirs})", f"{ratio:,.1f}x", f"{aim}x"])
-    print_table(["work", "here", "compared with", "ratio", "aim"], rows)
+        rows.append([label, shown(mine, figure), f"{shown(other, figure)} ({theirs})", f"{ratio:,.1f}x"])
+    print_table(["work", "here", "compared with", "ratio"], rows)
     alone = {
         "shuffled: resumed at half of 10^12 samples on 4,096 ranks": ("shuffled", "half", 10**12, 4096),
         "random: the longest pause inside an epoch": ("random", "pause", 10**8, 8),
@@ -178,7 +178,9 @@ def script(name, arguments):
     print(output_of(python, name, SCRIPTS[name].split() if arguments.quick else [], arguments.quick), flush=True)
 
 
-PARTS = {"targets": targets, "scaling": scaling, "blends": blends} | {n: functools.partial(script, n) for n in SCRIPTS}
+PARTS = {"samplers": samplers, "scaling": scaling, "blends": blends} | {
+    n: functools.partial(script, n) for n in SCRIPTS
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -86,16 +86,10 @@ def reading(folder):
         bucket.set(faults=0, slow=0)
         other = common.in_fork(speed, theirs, bucket, names, 1 if QUICK else 4)
     work, figures = "requests for a row; bytes for each useful one", f"{own[0]:.2f}; {own[1]:.2f}"
-    yield work, figures, f"{other[0]:.1f}; {other[1]:,.0f}", "", "1.05; 1.05"
-    yield (
-        "rows a second, from files of 1 GB",
-        f"{own[2]:.0f}",
-        f"{other[2]:.2f}",
-        f"{own[2] / other[2]:,.0f}x",
-        "200; 20x",
-    )
+    yield work, figures, f"{other[0]:.1f}; {other[1]:,.0f}", ""
+    yield ("rows a second, from files of 1 GB", f"{own[2]:.0f}", f"{other[2]:.2f}", f"{own[2] / other[2]:,.0f}x")
     work = "wait at 20 rows a second, if 1% of requests take 2 s and 5% fail: median, 99%, longest"
-    yield work, f"{usual:.1f}, {rare:.1f}, {longest:.1f} ms", "", "", "10 ms"
+    yield work, f"{usual:.1f}, {rare:.1f}, {longest:.1f} ms", "", ""
 
 
 def starting(folder):
@@ -116,7 +110,7 @@ def starting(folder):
                 their_requests, their_seconds = common.in_fork(start_up, theirs, bucket, names)
                 other, ratio = f"{their_requests:.1f}; {their_seconds:.0f} s", f"{their_seconds / seconds:.0f}x"
         work = f"1,000 {kind}" + ": requests a shard; time to the first batch" * (not number)
-        yield work, f"{requests:.1f}; {seconds:.1f} s", other, ratio, "3; 15 s"
+        yield work, f"{requests:.1f}; {seconds:.1f} s", other, ratio
 
 
 if __name__ == "__main__":

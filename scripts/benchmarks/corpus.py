@@ -195,14 +195,14 @@ def few_sources(folder):
         state = in_fork(saved_at_half, paths, WEIGHTS, samples)
         seconds, memory = medians(first_batch, ours, paths, WEIGHTS, samples, state)
         cold, cold_memory = medians(first_batch, theirs, paths, WEIGHTS, samples, cache, True)
-        work, aim = f"first batch, resumed at half, 3 x 10^{power} documents", "200x" if power == 7 else ""
-        yield work, f"{seconds * 1e3:.1f} ms", f"{cold:.2f} s", f"{cold / seconds:,.0f}x", aim
+        work = f"first batch, resumed at half, 3 x 10^{power} documents"
+        yield work, f"{seconds * 1e3:.1f} ms", f"{cold:.2f} s", f"{cold / seconds:,.0f}x"
     warm, _ = medians(first_batch, theirs, paths, WEIGHTS, samples, cache)
-    yield "the same, with Megatron's cache already written", "", f"{warm * 1e3:.1f} ms", f"{warm / seconds:.1f}x", ""
-    yield "memory then that isn't mapped from a file", f"{memory:.1f} MB", f"{cold_memory:.0f} MB", "", "20 MB"
-    yield "files written", "none", f"{sum(file.stat().st_size for file in cache.iterdir()) / 1e6:.0f} MB", "", "none"
+    yield "the same, with Megatron's cache already written", "", f"{warm * 1e3:.1f} ms", f"{warm / seconds:.1f}x"
+    yield "memory then that isn't mapped from a file", f"{memory:.1f} MB", f"{cold_memory:.0f} MB", ""
+    yield "files written", "none", f"{sum(file.stat().st_size for file in cache.iterdir()) / 1e6:.0f} MB", ""
     own, other = medians(row_time, paths, samples, cache)
-    yield "a row, in random order", f"{own:.0f} µs", f"{other:.0f} µs", f"{other / own:.1f}x", "1.5x"
+    yield "a row, in random order", f"{own:.0f} µs", f"{other:.0f} µs", f"{other / own:.1f}x"
 
 
 def many_sources(folder):
@@ -212,16 +212,16 @@ def many_sources(folder):
         ("first batch from 5,000 sources, under `ulimit -n 1024`", None),
         ("the same, resumed", in_fork(saved_at_half, *many)),
     ):
-        yield work, f"{medians(first_batch, ours, *many, state)[0]:.2f} s", "", "", "2 s"
+        yield work, f"{medians(first_batch, ours, *many, state)[0]:.2f} s", "", ""
 
 
 def many_mixes(folder):
     seconds, size = medians(long_history)
-    yield "1,000 changes over 100 sources: resume, and state", f"{seconds:.2f} s, {size:.2f} MB", "", "", "1 s, 1 MB"
+    yield "1,000 changes over 100 sources: resume, and state", f"{seconds:.2f} s, {size:.2f} MB", "", ""
     early, late = in_fork(reweights, (0, 10) if QUICK else (100, 10**5))
-    yield "`reweight` after 100 mixes, and after 10^5", f"{early:.0f} µs, {late:.0f} µs", "", "", "flat"
+    yield "`reweight` after 100 mixes, and after 10^5", f"{early:.0f} µs, {late:.0f} µs", "", ""
     size = in_fork(state_of_many_mixes, *((10, 5) if QUICK else (5000, 1000)))
-    yield "state of 1,000 mixes of 5,000 sources, each changing one weight", f"{size:.2f} MB", "", "", ""
+    yield "state of 1,000 mixes of 5,000 sources, each changing one weight", f"{size:.2f} MB", "", ""
 
 
 def packed_sources(folder):
@@ -229,22 +229,15 @@ def packed_sources(folder):
     paths = [write_source(folder / f"source{n}", documents, n) for n in range(count)]
     seconds, at_first, later, at_last = in_fork(packed_start, paths)
     each = 1e6 / count / documents
-    yield (
-        "first packed batch from 2,000 sources",
-        f"{seconds:.1f} s, {at_first * each:.1f} bytes a document",
-        "",
-        "",
-        "19 s, 3.2 bytes",
-    )
+    yield ("first packed batch from 2,000 sources", f"{seconds:.1f} s, {at_first * each:.1f} bytes a document", "", "")
     yield (
         "then a source's first row; memory once half have given one",
         f"{later * 1e3:.0f} ms; {at_last * each:.1f} bytes",
         "",
         "",
-        "",
     )
     (row,) = medians(lambda: microseconds([ms.PackedDataset(paths[0], 32_768, oversized="split")], 500))
-    yield "a packed row of 32,768", f"{row:.0f} µs", "", "", ""
+    yield "a packed row of 32,768", f"{row:.0f} µs", "", ""
 
 
 def run(*parts):
@@ -257,7 +250,7 @@ def run(*parts):
     for name in ms.__all__:
         getattr(ms, name)
     gc.freeze()  # Or a collection in a fork would copy every page of the imports.
-    print("| work | here | megatron-core | ratio | aim |\n| --- | --- | --- | --- | --- |", flush=True)
+    print("| work | here | megatron-core | ratio |\n --- | --- | --- | --- |", flush=True)
     for part in [part for part in parts if part.__name__ in sys.argv] or parts:
         with tempfile.TemporaryDirectory() as folder:
             for row in part(Path(folder)):

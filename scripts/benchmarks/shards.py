@@ -106,9 +106,9 @@ def beside_megatron(folder):
     (own,) = common.medians(first_batch, ours, folder / "web")
     caches = [folder / f"cache{n}" for n in range(common.REPEATS)]
     other = statistics.median(common.in_fork(first_batch, theirs, paths, cache)[0] for cache in caches)
-    yield "first batch from 1,000 shards", f"{own:.3f} s", f"{other:.2f} s", f"{other / own:.0f}x", "15x"
+    yield "first batch from 1,000 shards", f"{own:.3f} s", f"{other:.2f} s", f"{other / own:.0f}x"
     own, other = common.medians(row_times, [folder / "web"], paths, caches[0])
-    yield "a row from them", f"{own:.1f} µs", f"{other:.0f} µs", f"{other / own:.1f}x", "3x"
+    yield "a row from them", f"{own:.1f} µs", f"{other:.0f} µs", f"{other / own:.1f}x"
 
 
 def by_shards(folder):
@@ -116,7 +116,7 @@ def by_shards(folder):
     for count in counts:
         write_folder(folder / str(count), count, 1000)
     times = common.medians(row_times, [folder / str(count) for count in counts])
-    yield "a row from 10, 100 and 10,000 shards", ", ".join(f"{one:.1f} µs" for one in times), "", "", "flat"
+    yield "a row from 10, 100 and 10,000 shards", ", ".join(f"{one:.1f} µs" for one in times), "", ""
 
 
 def cold_disk(folder):
@@ -125,7 +125,7 @@ def cold_disk(folder):
         fill(path)
     (own,) = common.medians(cold_reads, paths, ours, folder / "web")
     (other,) = common.medians(cold_reads, paths, theirs, paths, folder / "cache")
-    yield "bytes from a cold disk for each useful one", f"{own:.2f}", f"{other:.0f}", "", "2"
+    yield "bytes from a cold disk for each useful one", f"{own:.2f}", f"{other:.0f}", ""
 
 
 def after_edits(folder):
@@ -136,7 +136,7 @@ def after_edits(folder):
     tokens = common.in_fork(save_after_edits, config, edits, state := folder / "state.json")
     (seconds,) = common.medians(first_batch, resumed, config, state)
     work = f"{sources * each:,} shards and {tokens / 1e12:.1f}T tokens, resumed after {edits} edits; state"
-    yield work, f"{seconds:.2f} s; {state.stat().st_size / sources / each:.0f} bytes a shard", "", "", "3 s; 150"
+    yield work, f"{seconds:.2f} s; {state.stat().st_size / sources / each:.0f} bytes a shard", "", ""
 
 
 def at_lengths(config, lengths, first_share):
@@ -152,7 +152,8 @@ def at_lengths(config, lengths, first_share):
 
 
 def in_one_piece(config):
-    order = (loader := at_lengths(config, [4096, 32768], 0.5)).batch_sampler.order
+    """A little past half, since at exactly half the tails would be whole numbers of the long rows."""
+    order = (loader := at_lengths(config, [4096, 32768], 0.503)).batch_sampler.order
     indices = order.take(range(loader.consumed_samples, loader.consumed_samples + 10_000)).tolist()
     stretches = (
         loader.dataset.shards.rows_of(stream).stretches(ranges, 0) for stream, ranges in order.recipes(indices).values()
@@ -176,14 +177,13 @@ def after_lengths(folder):
     write_folder(folder / "web", 2 if QUICK else 80, 100, 15.85)
     config = CONFIG | {"sources": {"web": str(folder / "web")}, "longer_rows": "join"}
     (share,) = common.in_fork(in_one_piece, config)
-    yield "rows of 32,768 in one piece, after half an epoch of 10^11 tokens at 4,096", f"{share:.1%}", "", "", "90%"
+    yield "rows of 32,768 in one piece, after half an epoch of 10^11 tokens at 4,096", f"{share:.1%}", "", ""
     before, after = common.medians(loader_times, config)
     yield (
         "a row from a loader, before any change of length and after five",
         f"{before:.0f} µs, {after:.0f} µs",
         "",
         f"{after / before:.2f}x",
-        "2x",
     )
 
 
