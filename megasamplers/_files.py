@@ -59,6 +59,8 @@ def parse_tree(text: str, name: str, json_only: bool = False) -> Any:
         raise SamplerConfigError(f"{name} is nested deeper than the limit of {MAX_DEPTH} levels.") from None
     except (ValueError, TypeError, yaml.YAMLError) as error:
         reason = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
+        if "storage_options" in text:  # A password that begins with "!" is taken for a tag.
+            reason = re.sub(r"the tag \S+", "a tag", reason)
         raise SamplerConfigError(f"{name} is not valid {'JSON' if json_only else 'YAML'}: {reason}") from None
     check_size(name, tree)
     return tree

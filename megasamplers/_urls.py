@@ -6,10 +6,12 @@ import re
 
 _URL = re.compile(r"(\w+::)*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _END = r"""\s"',;<>"""
-# A password may hold a slash, which a port doesn't. Only on the web is a lone name a token, or a "?" no wildcard.
+# A password may hold a slash, an "@" or what parts a list. A port or a weight is none, but a bucket has no port.
+_PASSWORD = r"""(?![\d.]+[,;']|(?(s3)(?!)|\d+/))(?:(?!://)[^\s"<>@])*(?:@[^\s"<>@/?]*)*"""
+# Only on the web is a lone name a token, or a "?" no wildcard.
 SECRETS = re.compile(
-    rf"(?P<scheme>(?P<web>https?://)|[a-z0-9]+://)"
-    rf"(?:(?P<user>[^{_END}/:@]+:(?!\d+/)[^{_END}@]*|(?(web)[^{_END}/@]+|(?!)))@)?"
+    rf"(?P<scheme>(?P<web>https?://)|(?P<s3>s3a?://)|[a-z0-9]+://)"
+    rf"(?:(?P<user>[^{_END}/:@]+:{_PASSWORD}|(?(web)[^{_END}/@]+|(?!)))@)?"
     rf"(?P<place>[^{_END}?]+)(?(web)(?P<query>\?[^{_END}]*=[^{_END}]*)?)",
     re.IGNORECASE,
 )

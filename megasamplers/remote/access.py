@@ -53,9 +53,10 @@ class Access:
         starts = (f"{url}/"[:end] for end in range(len(url) + 1, 0, -1)) if self._secrets else ()
         user, query = next((self._secrets[start] for start in starts if start in self._secrets), ("", ""))
         # With several kinds of store, each has its options under its scheme.
+        kind = scheme.lower().replace("s3a", "s3")
         by_scheme = "::" not in scheme and self._options.keys() & {scheme, "s3", "http", "https", "gs"}
-        options = self._options.get(scheme, {}) if by_scheme else self._options
-        if user and scheme in ("s3", "s3a"):
+        options = self._options.get(scheme, self._options.get(kind, {})) if by_scheme else self._options
+        if user and kind == "s3":
             options, user = options | dict(zip(("key", "secret"), map(unquote, user.split(":", 1)), strict=True)), ""
         whole = f"{scheme}://{user}{'@' * bool(user)}{place}{query}"
         return store_for(whole, options), whole
@@ -75,7 +76,8 @@ def _mapped(value: Any, function: Callable[[str], str]) -> Any:
         return function(value)
     if isinstance(value, Mapping):
         return {_mapped(key, function): _mapped(item, function) for key, item in value.items()}
-    if isinstance(value, Sequence) and not isinstance(value, bytes | range):
+    # A named tuple is a client's own object, such as aiohttp's BasicAuth.
+    if isinstance(value, Sequence) and not isinstance(value, bytes | range) and not hasattr(value, "_fields"):
         return [_mapped(item, function) for item in value]
     return value
 

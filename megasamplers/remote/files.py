@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from contextvars import ContextVar
 
@@ -15,14 +16,11 @@ Notes = dict[tuple[str, int, int], bytes]  # By URL and range.
 # What is read is noted here and taken from here, so that one thread can read a row ahead, and another make it.
 notes: ContextVar[Notes | None] = ContextVar("notes", default=None)
 
-_MOST_OFFSETS = 2**16
-
 
 class RemoteFile:
     def __init__(self, path: str, size: int, tag: str | None, access: Access | None = None) -> None:
         self.path, self.size, self.tag, self._access = path, size, tag, access or survey().access
         self.first = b""  # Its first bytes, while it is being opened.
-        self._offsets: dict[tuple[int, int], bytes] = {}  # Every search for a row passes through the same few.
 
     @classmethod
     def at(cls, url: str) -> RemoteFile:
@@ -44,8 +42,10 @@ class RemoteFile:
     def _range(self, start: int, stop: int) -> bytes:
         if stop <= len(self.first) or start == stop:
             return self.first[start:stop]
-        if data := self._offsets.get((start, stop)):
-            return data
+        return _offset(self, start) if stop - start == 8 else self.fetch(start, stop)
+
+    def fetch(self, start: int, stop: int) -> bytes:
+        """One range, from the store itself."""
 
         def request(store: Store, url: str) -> bytes:
             data, found = store.read(url, start, stop, Info(self.size, self.tag))
@@ -56,12 +56,9 @@ class RemoteFile:
             return data
 
         try:
-            data = self._access.ask(self.path, request)
+            return self._access.ask(self.path, request)
         except RefusedError as error:
             raise self._changed() if error.status == 416 else error from None
-        if stop - start == 8 and len(self._offsets) < _MOST_OFFSETS:
-            self._offsets[start, stop] = data
-        return data
 
     def _changed(self) -> SamplerConfigError:
         return SamplerConfigError(f"{self.path} has changed since it was first read. Restore it, and resume.")
@@ -69,3 +66,9 @@ class RemoteFile:
     def as_json(self) -> list[str | int | None]:
         """The constructor's arguments, without the credentials."""
         return [self.path, self.size, self.tag]
+
+
+@functools.lru_cache(2**17)  # For all files together, since there may be thousands.
+def _offset(file: RemoteFile, start: int) -> bytes:
+    """Every search for a row passes through the same few."""
+    return file.fetch(start, start + 8)

@@ -36,7 +36,7 @@ class Store:
 
     def read(self, url: str, start: int, stop: int, expected: Info) -> tuple[bytes, Info]:
         """The bytes, and what the object was when they were read."""
-        return self.system.cat_file(url, start=start, end=stop), self.info(url) if expected.tag else expected
+        return self.system.cat_file(url, start=start, end=stop), self.info(url)
 
     def listing(self, start: str, deep: bool, ask: Ask) -> Iterator[tuple[str, Info | None]]:
         """What follows `start` in each name, and if the listing says so what it is. A page is one request."""

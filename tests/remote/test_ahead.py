@@ -1,5 +1,6 @@
 """Reading ahead changes no batch, reads each row once, and holds nothing up."""
 
+import functools
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import megasamplers as ms
 from megasamplers.loading import ahead
-from megasamplers.remote import patience
+from megasamplers.remote import files, patience
 from megasamplers.remote.files import RemoteFile
 from tests.support.peers import ROOT
 from tests.support.remote import batches, loader_at, plain
@@ -38,6 +39,15 @@ def test_a_row_is_one_request_of_its_own_bytes_and_the_lead_is_bounded(bucket, m
     bucket.set(requests=0)
     next(iter(loader))
     assert 20 <= bucket.state.requests <= 23
+
+
+def test_offsets_are_remembered_within_one_bound_for_all_files(bucket, monkeypatch):
+    monkeypatch.setattr(files, "_offset", functools.lru_cache(2)(files._offset.__wrapped__))
+    indices = [RemoteFile.at(f"{bucket.s3}/{name}.idx") for name in ("web/a", "web/b", "code/c")]
+    bucket.set(requests=0)
+    for number in (0, 0, 1, 2, 2, 0):
+        indices[number].read([(0, 8)])
+    assert bucket.state.requests == 4
 
 
 def test_shards_are_opened_side_by_side(bucket, monkeypatch):

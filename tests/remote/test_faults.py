@@ -9,6 +9,7 @@ import sys
 import traceback
 from pathlib import Path
 
+import aiohttp
 import pytest
 from omegaconf import OmegaConf
 
@@ -125,6 +126,44 @@ def test_an_object_that_is_replaced_or_removed_never_becomes_tokens(bucket, sche
     assert seen == wanted[: len(seen)]
 
 
+def test_another_size_is_noticed_in_a_store_without_etags(bucket):
+    write_unique("other/a", 4, 1601, "npy")
+    loader = loader_at("", data_path=f"file://{os.getcwd()}/other")
+    write_unique("other/a", 5, 1701, "npy")
+    with pytest.raises(ms.SamplerConfigError, match=r"a\.npy has changed"):
+        batches(loader, 1)
+
+
+@pytest.mark.parametrize("sign", ",;'@")
+def test_a_password_with_a_sign_in_it_is_sent_whole_and_not_saved(bucket, sign):
+    password = f"{SECRET}{sign}{SECRET}"
+    bucket.set(password=base64.b64encode(f"me:{password}".encode()))
+    loader = loader_at("", data_path=f"1,{bucket.http.replace('//', f'//me:{password}@')}/web")
+    assert loader.dataset.shards.names == [f"{bucket.http}/web/{name}" for name in "ab"]
+
+
+@pytest.mark.parametrize(
+    ("text", "left"),
+    [
+        ("s3://key:12/secret@data/m@n", "s3://data/m@n"),
+        ("http://host:80,http://me:word@host", "http://host:80,http://host"),
+        ("{s3://data:all,s3://key:secret@data/a:all}", "{s3://data:all,s3://data/a:all}"),
+        *((text, text) for text in ("http://host:80/m@n", "hdfs://host:80/m@n", "{s3://data:0.5,web/m@n:0.5}")),
+    ],
+)
+def test_a_password_is_told_from_a_port_and_a_weight(text, left):
+    assert str(ms.SamplerConfigError(text)) == left
+
+
+@pytest.mark.filterwarnings("ignore:.*auth.* deprecated")
+def test_options_reach_their_client_as_they_were_given(bucket):
+    wanted = batches(loader_at("."), 1)
+    options = {"s3": {"key": SECRET, "secret": SECRET}, "http": {"auth": aiohttp.BasicAuth("me", SECRET)}}
+    for root, sent in ((bucket.s3.replace("s3:", "s3a:"), SECRET), (bucket.http, options["http"]["auth"].encode())):
+        bucket.set(password=sent.encode())
+        assert batches(loader_at(root, storage_options=options), 1) == wanted
+
+
 @pytest.mark.parametrize("way", ["options", "by scheme", "in the URL", "password", "signature", "list"])
 def test_secrets_reach_the_store_and_nothing_else(bucket, monkeypatch, caplog, way):
     root, query, keys, sent = bucket.s3, "", {}, SECRET
@@ -186,6 +225,12 @@ def test_a_command_line_that_is_mistyped_shows_no_secret(bucket, capsys, monkeyp
     Path("script.py").touch()
     assert main([*command, "name=corpus", *words, *["script.py"] * (command == ["megatron"])]) == 2
     assert SECRET not in "".join(capsys.readouterr())
+
+
+def test_a_config_file_that_is_mistyped_shows_no_secret(tmp_path, capsys):
+    (path := tmp_path / "data.yaml").write_text(f"storage_options:\n  secret: !{SECRET}\n")
+    assert main(["plan", str(path)]) == 2
+    assert "line 2" in (error := capsys.readouterr().err) and SECRET not in error
 
 
 def test_urls_in_a_mapping_on_the_command_line():
