@@ -14,10 +14,10 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from megasamplers._values import checked_index, shown, whole
+from megasamplers.corpus.account.lanes import LANE_TOKENS
+from megasamplers.corpus.account.records import Recipe, Shard, Source
 from megasamplers.corpus.building import build, entries_of
-from megasamplers.corpus.data_path import part_named
-from megasamplers.corpus.lanes import LANE_TOKENS
-from megasamplers.corpus.records import Recipe, Shard, Source
+from megasamplers.corpus.lists.data_path import part_named
 from megasamplers.corpus.shards import Shards
 from megasamplers.corpus.weights import Weigher, names_in_stages
 from megasamplers.datasets.identity import check_epochs_are_kept
@@ -296,5 +296,6 @@ def _fault(name: str, source: Shards, part: str | None) -> str:
         return ""
     return (
         f"The source {name} has {share:.1%} of its tokens in shards too short for one row, such as "
-        f"{source.names[short[0]]}, and would never give them.\nMerge those into larger files, or exclude them."
+        f"{source.names[short[0]]}, and would never give them.\nMerge those into larger files, as "
+        '"Many short files" in docs/tokenize.md shows, or exclude them.'
     )
