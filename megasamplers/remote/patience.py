@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -19,7 +20,6 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 _PASSING = {"HTTPClientError", "ConnectionError", "IncompleteReadError", "ResponseParserError", "ClientError"}
 _PASSING |= {"CredentialRetrievalError", "OSError", "EOFError", "TimeoutError"}
 _LASTING = {"FileNotFoundError", "PermissionError", "IsADirectoryError", "NotADirectoryError", "ValueError"}
-_LASTING |= {"SSLError", "ClientSSLError"}
 
 abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)  # Set once nobody waits.
 
@@ -66,7 +66,8 @@ def _judged(error: Exception) -> tuple[int, bool]:
     if isinstance(status, int) and 300 <= status < 600:
         return status, status >= 500 or status in (408, 429) or "TimeoutError" in kinds
     status = 404 if "FileNotFoundError" in kinds else 403 if "PermissionError" in kinds else 0
-    return status, bool(kinds & _PASSING) and not kinds & _LASTING
+    is_misconfigured = re.search("CERTIFICATE|WRONG_VERSION", str(error))  # Other faults of TLS are a lost connection.
+    return status, bool(kinds & _PASSING) and not (kinds & _LASTING or is_misconfigured)
 
 
 def _refusal(url: str, status: int, reason: str) -> RefusedError:

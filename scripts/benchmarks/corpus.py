@@ -250,7 +250,7 @@ def run(*parts):
     for name in ms.__all__:
         getattr(ms, name)
     gc.freeze()  # Or a collection in a fork would copy every page of the imports.
-    print("| work | here | megatron-core | ratio |\n --- | --- | --- | --- |", flush=True)
+    print("| work | here | megatron-core | ratio |\n| --- | --- | --- | --- |", flush=True)
     for part in [part for part in parts if part.__name__ in sys.argv] or parts:
         with tempfile.TemporaryDirectory() as folder:
             for row in part(Path(folder)):
