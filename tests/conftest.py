@@ -1,5 +1,6 @@
 import os
 import runpy
+import signal
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,8 @@ STARTUP = Path(__file__).parent / "support/startup"
 PATH = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", str(STARTUP))]
 os.environ["PYTHONPATH"] = os.pathsep.join([str(STARTUP), *PATH])
 runpy.run_path(str(STARTUP / "sitecustomize.py"))
+# A shell starts a job in the background with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 FRAMEWORK_FOLDERS = "integrations", "docs"
 
 

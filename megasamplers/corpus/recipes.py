@@ -21,7 +21,7 @@ from megasamplers.sampling.plan import Plan
 if TYPE_CHECKING:
     from megasamplers.corpus.shards import Shards
 
-_AT_ONCE = 4096  # Rows. One by one, each would cost more than reading it does.
+_AT_ONCE = 1024  # Rows. One by one, each would cost more than reading it does.
 
 
 def in_other_streams(plan: Plan, count: int) -> dict[int, Stream]:

@@ -30,6 +30,8 @@ from megasamplers.sampling.samplers import PretrainingSampler
 if TYPE_CHECKING:
     from megasamplers.corpus.dataset import Corpus
 
+_SMALL_CHUNK = 256  # Positions.
+
 
 class CorpusSampler(PretrainingSampler):
     """Trains on a corpus whose mix may change, at a restart or through `reweight`."""
@@ -154,5 +156,9 @@ class CorpusSampler(PretrainingSampler):
         return self._cursor.following(this, self._with_recipes)
 
     def _with_recipes(self, plan: Plan, this: Pass) -> Iterator[dealer.Batch]:
+        if self.corpus.remote_row_length:  # Such a run needs no workers, so a large chunk would be a pause in training.
+            plan = replace(plan, chunk=_SMALL_CHUNK)
+        if not (mix_in(plan).needs_loader or in_other_streams(plan, this.start)):
+            return super()._batches(plan, this)
         batches = super()._batches(with_costs(plan, self.corpus.shards, self._tables), this)
         return with_recipes(batches, mix_in(plan), self._tables)

@@ -60,6 +60,7 @@ class Plan:
     guesses_layout: bool = False  # Whether that is the ranks or the micro-batch size.
     objection: str = ""  # Why that count can't be this plan's.
     has_epochs: bool = True  # False once an epoch has changed its meaning, as when a corpus gets another source.
+    chunk: int = _CHUNK
 
     @property
     def layout(self) -> Layout:
@@ -141,7 +142,9 @@ class Plan:
             seats = np.add.outer(np.arange(0, size, self.layout.round), share).ravel()
             stride = size if self.layout.whole_steps else self.layout.round  # From one batch's count to the next.
             width, steps, offsets = len(seats) * stride // size, 1, seats[:0]
-            most = ceil_div(_CHUNK, size if self.layout.name == "balanced" else len(seats))  # That one reads all rows.
+            most = ceil_div(
+                self.chunk, size if self.layout.name == "balanced" else len(seats)
+            )  # That one reads all rows.
             while steps := min(steps, (run_stop - position) // size):
                 places = self._places(seats, position, steps, size)
                 if places.ndim > 1 or offsets.size != steps * len(seats):

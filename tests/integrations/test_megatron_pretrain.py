@@ -230,7 +230,7 @@ def test_a_converters_checkpoint_has_had_no_data_so_any_order_goes_on_from_it(se
 
 
 def test_a_skip_hits_its_iteration_after_strict_false_with_another_batch_size(server, halfway):
-    run = f"{RUN} --global-batch-size 4 --train-iters 24 --load {halfway('')[0]} --exit-interval 9"
+    run = f"{RUN} --global-batch-size 4 --train-iters 24 --load {halfway(None)[0]} --exit-interval 9"
     plain, cut = (
         server.pretrain(run, keys=f"name=shuffled strict=false {keys}").rows() for keys in ("", "skip_steps=8")
     )
