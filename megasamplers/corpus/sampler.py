@@ -44,7 +44,9 @@ class CorpusSampler(PretrainingSampler):
         self.corpus, self._mix_of, mix = corpus, mix_of, mix_of(corpus)
         self._tables: dict[int, str] = {}  # Where Megatron's are, by shard.
         super().__init__(Mixed(mix, mix.order(), unedited, corpus.lists_folders), **{"layout": "mixed", **options})
-        self._attach(corpus, Views(corpus.sources))
+        # Shards hold no view of another dataset, and a look at thousands takes a while.
+        others = {name: () if isinstance(one, type(corpus.shards)) else one for name, one in corpus.sources.items()}
+        self._attach(corpus, Views(others))
 
     @property
     def consumed_tokens(self) -> int:

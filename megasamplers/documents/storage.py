@@ -23,6 +23,7 @@ from megasamplers.remote.files import RemoteFile
 from megasamplers.remote.stores import Info
 
 _OPEN_FILES = 64  # A process may have as few as 256 descriptors, and the loader needs its share.
+_KEPT = range(1024, 2**14)  # The numbers of descriptors that stay open.
 _FIRST, _LAST = 5120, 4096  # Bytes at a file's ends: enough for a header and 1,024 tokens of 32 bits.
 _SMALL_INDEX = 2**18  # Bytes that take no longer to fetch than the two more requests that they save.
 _TICK_NS = 20_000_000  # Two writes that are closer than this may get the same date.
@@ -76,18 +77,22 @@ def _below(folder: str, above: tuple[str, ...]) -> list[str]:
 
 
 class File:
-    """A file as it was when it was first seen. It holds no descriptor, so it can be sent to another process or node."""
+    """A file as it was when it was first seen. It can be sent to another process or node."""
 
-    __slots__ = ("ends", "path", "size", "stamp")
+    __slots__ = ("ends", "kept", "path", "size", "stamp")
 
     def __init__(self, path: str, size: int, ends: str, stamp: int | None = None) -> None:
         self.path, self.size, self.ends = path, size, ends
         self.stamp = stamp  # Its inode and dates when `ends` was last found to hold.
+        self.kept: _Descriptor | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return File, (*self.as_json(),)
 
     def read(self, ranges: Sequence[tuple[int, int]]) -> bytes:
         """The bytes in those half-open ranges, end to end."""
         try:
-            descriptor = _recently_opened(self)
+            descriptor = self.kept or _recently_opened(self)
             data = descriptor.read_all(ranges)
             status = os.fstat(descriptor.number)  # Afterwards, so that a write during the read is noticed.
             if _stamp(status) != self.stamp:
@@ -211,7 +216,17 @@ class _Descriptor:
 
 @functools.lru_cache(_OPEN_FILES)  # It takes no lock that a fork could leave held.
 def _recently_opened(file: File) -> _Descriptor:
-    return _Descriptor(file.path)
+    """Where the process may have many descriptors, a file keeps a high one, which leaves the low ones for select()."""
+    import fcntl  # Windows lacks these two, and samplers need neither.
+    import resource
+
+    descriptor, most = _Descriptor(file.path), min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2, _KEPT.stop)
+    if most > _KEPT.start:
+        spare = fcntl.fcntl(descriptor.number, fcntl.F_DUPFD_CLOEXEC, _KEPT.start)
+        if spare < most:
+            descriptor.number, spare, file.kept = spare, descriptor.number, descriptor
+        os.close(spare)
+    return descriptor
 
 
 def _stamp(status: os.stat_result) -> int:

@@ -140,7 +140,8 @@ def _tag(etag: str | None) -> str | None:
 
 _stores: dict[tuple[int, str, str], Store] = {}  # A parent's stay in here: closing one would cut its connections.
 _making = threading.Lock()
-os.register_at_fork(before=_making.acquire, after_in_parent=_making.release, after_in_child=_making.release)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_making.acquire, after_in_parent=_making.release, after_in_child=_making.release)
 
 
 def store_for(url: str, options: Mapping[str, Any]) -> Store:

@@ -66,7 +66,11 @@ class ContiguousRows(EqualRows):
     def get_in_epoch(self, index: int, epoch: int) -> dict[str, torch.Tensor]:
         """Row `index` as it is in that epoch."""
         start = checked_index(index, self._ring // self.seq_length) * self.seq_length
-        return self.row_from([(start, start + self.seq_length)], epoch)
+        at = (start + self._offset(epoch)) % self._ring
+        if at + self.seq_length > self._ring or self.inter_document_masking:
+            return self.row_from([(start, start + self.seq_length)], epoch)
+        text, weights = self.file.read([(self.span[0] + at, self.span[0] + at + self.seq_length + 1)])  # Nearly all.
+        return self._row(text, text, weights, self._padding(text))
 
     def stretches(self, ranges: Ranges, epoch: int) -> list[list[Piece]]:
         """The document is given as -1, since it would take a search to find."""

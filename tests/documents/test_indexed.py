@@ -1,5 +1,6 @@
 """The reader, on files from megatron-core's builder and on damaged ones."""
 
+import gc
 import os
 import pickle
 import resource
@@ -139,6 +140,24 @@ def test_5000_sources_run_with_few_file_descriptors(tmp_path):
         return [n for batch in take(ms.build_dataloader(None, config), 10) for n in batch["tokens"][:, 0].tolist()]
 
     assert sorted(run_ranks(1, main, process_group=False)[0]) == list(range(0, 25000, 5))
+
+
+def test_files_stay_open_above_the_low_descriptors_until_their_dataset_goes(tmp_path):
+    paths = [write_pair(tmp_path / f"s{n}", [np.arange(5) + 5 * n]) for n in range(700)]
+
+    def main(rank):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (4096, 4096))
+        before = {*map(int, os.listdir("/proc/self/fd"))}
+        datasets = [ms.ChunkedDataset(path, 4) for path in paths]
+        assert [int(rows[0]["tokens"][0]) for rows in datasets] == list(range(0, 3500, 5))
+        assert pickle.loads(pickle.dumps(datasets[0]))[0]["tokens"].tolist() == [0, 1, 2, 3]
+        kept = {*map(int, os.listdir("/proc/self/fd"))} - before
+        assert len(kept) > 500 and max(kept) < 2048 and sum(number < 1024 for number in kept) <= 65
+        datasets.clear()
+        gc.collect()
+        return len({*map(int, os.listdir("/proc/self/fd"))} - before)
+
+    assert run_ranks(1, main, process_group=False)[0] <= 65
 
 
 def test_files_that_are_touched_are_read_and_those_that_are_swapped_are_not(tmp_path):

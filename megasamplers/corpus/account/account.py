@@ -105,7 +105,7 @@ class Account:
     def by_index(self) -> np.ndarray:
         """Indices count through today's shards, and then through those that only the past has."""
         today = np.array(self.listed_shards, np.int64)
-        return np.concatenate([today, np.setdiff1d(np.arange(len(self.shards)), today)])
+        return np.concatenate([today, np.flatnonzero(np.bincount(today, minlength=len(self.shards)) == 0)])
 
     @cached_property
     def ends(self) -> np.ndarray:
