@@ -115,7 +115,7 @@ class IndexedStore(Store):
 
     def samples(self, firsts: list[int], lengths: int, tokens: int) -> Iterator[np.ndarray]:
         yield self.file.lengths([(first, min(first + lengths, self.documents)) for first in firsts])
-        yield self.file.stored([(start, min(start + tokens, self.tokens)) for start in map(self.offset, firsts)])
+        yield self.file.stored([(start, min(start + tokens, self.tokens)) for start in self.file.edges_of(firsts)])
 
 
 def _open_pair(prefix: str | os.PathLike[str]) -> ShardFile:
