@@ -25,7 +25,7 @@ _END = 1024  # Tokens at each end by which a shard is known. Saved state depends
 
 @dataclasses.dataclass(frozen=True)
 class ShardFile:
-    """A file of tokens. It holds no descriptor and no table, so thousands are cheap to keep and to send.
+    """A file of tokens. It holds no table, so thousands are cheap to keep and to send.
 
     `head` and `tail` are digests of the values of its first and last 1,024 tokens, after a "=" if those are all one
     token. `documents` is 0 if it has no table of them. What Megatron calls a sequence is a document here.
