@@ -3,6 +3,7 @@
 import mmap
 import os
 import re
+import resource
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -104,6 +105,16 @@ def test_a_touched_or_copied_file_goes_on_and_a_changed_one_is_named(tmp_path, m
             shard.read([(10, 20)])
 
 
+@pytest.fixture
+def _few_descriptors():
+    """The highest limit under which no more than 64 files stay open. test_indexed.py has a higher one."""
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(2048, limits[0]), limits[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@pytest.mark.usefixtures("_few_descriptors")
 def test_threads_read_many_files_with_few_descriptors_and_no_map(tmp_path, monkeypatch):
     monkeypatch.delattr(mmap, "mmap")
     before = len(os.listdir("/dev/fd"))
