@@ -202,6 +202,7 @@ def test_missing_files_and_bad_input_are_named(ask):
     assert "?" in ask("show", state, "--step", 1, text=True) and "can't be shown" in ask.warnings
 
 
+@pytest.mark.long
 def test_show_on_state_at_the_source_limit(ask):
     rng = np.random.default_rng(0)
     names = [rng.bytes(80).hex() for _ in range(MAX_SOURCES)]

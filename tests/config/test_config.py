@@ -354,6 +354,7 @@ values = st.recursive(
 )
 
 
+@pytest.mark.long
 @settings(derandomize=True, database=None, deadline=None, max_examples=600)
 @given(st.sampled_from(list(NAMES)), st.data())
 def test_any_value_for_any_key_gives_a_working_sampler_or_a_clear_error(name, data):

@@ -61,7 +61,7 @@ def origins(order, start, stop):
     return [(indices.shard_of(index)[0], epoch, indices.recipe_of(index, epoch).ranges) for index, epoch in found]
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.long] * (seed > 3)) for seed in range(16)])
 def test_every_shard_gives_each_token_once_an_epoch_through_any_edits(tmp_path, monkeypatch, caplog, seed):
     monkeypatch.setattr(standing, "LANES", 8)  # So that these small sources have lanes, and of changing lengths.
     life, position, past = LifeInOneProcess(tmp_path, seed), 0, []

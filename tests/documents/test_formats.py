@@ -62,6 +62,7 @@ def test_an_empty_shard_has_no_tokens_and_a_repeated_end_is_marked(tmp_path, for
     assert (len(shard.head), shard.tail[0], len(shard.tail)) == (12, "=", 13)
 
 
+@pytest.mark.long
 def test_megatrons_own_files(tmp_path):
     theirs, ours = build(tmp_path / "a", DOCS, np.uint16), write_shard(tmp_path / "b", DOCS, dtype="uint16")
     assert all(Path(theirs + end).read_bytes() == Path(ours + end).read_bytes() for end in (".idx", ".bin"))

@@ -59,6 +59,7 @@ def test_the_twin_refuses_a_torch_whose_randperm_has_changed(monkeypatch):
         twin.randperm(100, 0)
 
 
+@pytest.mark.long
 def test_the_accelerator_and_its_twin_agree_under_sanitizers(tmp_path):
     package = tmp_path / "megasamplers"
     shutil.copytree(ROOT / "megasamplers", package, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
@@ -75,6 +76,7 @@ def test_the_accelerator_and_its_twin_agree_under_sanitizers(tmp_path):
     assert output.strip() == str(source.with_suffix(".so"))
 
 
+@pytest.mark.long
 def test_the_core_tests_pass_on_the_twin_alone():
     environment = {**os.environ, "MEGASAMPLERS_NO_ACCELERATOR": "1"}
     assert "Python twin" in subprocess.check_output(

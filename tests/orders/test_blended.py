@@ -27,6 +27,7 @@ def slow_source(weights, position):
     return first, position
 
 
+@pytest.mark.long
 @settings(derandomize=True, database=None, deadline=None)
 @given(st.lists(st.integers(0, 10**12), min_size=1, max_size=9).filter(any), st.integers(0, 2**62))
 def test_it_agrees_with_exact_arithmetic_at_any_position(weights, position):

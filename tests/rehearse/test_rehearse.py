@@ -33,6 +33,7 @@ def wait_until_training(command):
     wait_for(training)
 
 
+@pytest.mark.long
 def test_the_default_rehearsal_agrees_listens_only_on_loopback_and_leaves_nothing(tmp_path):
     ((program, *arguments),) = commands("rehearse")
     with Command([Path(sys.executable).with_name(program), *arguments], tmp_path) as command:

@@ -39,6 +39,7 @@ def rows_by_source(steps):
     return sorted(Counter(sample[0] for step in steps for sample in step.samples).values())
 
 
+@pytest.mark.long
 def test_the_command_shows_that_a_packed_blended_balanced_run_resumes_on_other_ranks(tmp_path):
     arguments = ("sampler=corpus", *PACKED, "ranks=1", "resume.ranks=2", "resume.data_path=1 web 3 books")
     with Command([sys.executable, "-m", "megasamplers", "rehearse", *arguments], tmp_path) as command:
@@ -67,6 +68,7 @@ def test_a_generated_corpus_resumes_to_the_same_tokens_and_weights(tmp_path, ove
     assert len(rows_by_source(report.interrupted)) == 3
 
 
+@pytest.mark.long
 def test_the_rehearsals_in_the_guide_and_in_help_agree(tmp_path_factory, own_data):
     corpora.write_sources(own_data, web=100, code=100)
     shutil.copy(ROOT / "LICENSE", "my corpus.txt")

@@ -164,6 +164,7 @@ def test_options_reach_their_client_as_they_were_given(bucket):
         assert batches(loader_at(root, storage_options=options), 1) == wanted
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("way", ["options", "by scheme", "in the URL", "password", "signature", "list"])
 def test_secrets_reach_the_store_and_nothing_else(bucket, monkeypatch, caplog, way):
     root, query, keys, sent = bucket.s3, "", {}, SECRET
